@@ -1,0 +1,3 @@
+"""Recurrent language models: train them, and put them to work."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,68 @@
+"""Writing files so that a crash loses nothing, and where caches live."""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rnnlm.errors import RnnlmError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It takes the place of `path`, synced, only if the block succeeds."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+        _sync(partial)
+        partial.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        raise RnnlmError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def cache_directory(name: str) -> Path:
+    """Return a writable directory for one kind of cached file."""
+    directory = _cache_root(os.environ.get("RNNLM_CACHE_DIR"), os.environ.get("XDG_CACHE_HOME")) / name
+    directory.mkdir(parents=True, exist_ok=True)
+    return directory
+
+
+@functools.cache
+def _cache_root(chosen: str | None, xdg_home: str | None) -> Path:
+    usual = Path(chosen or Path(xdg_home or os.path.expanduser("~/.cache")) / "rnnlm")  # noqa: PTH111
+    with suppress(OSError):
+        usual.mkdir(parents=True, exist_ok=True)
+        if os.access(usual, os.W_OK):
+            return usual.absolute()
+    # Compute nodes often have a read-only home. Cached kernels are code, so nobody else may own the folder.
+    shared = Path(tempfile.gettempdir()) / f"rnnlm-{os.getuid()}"
+    shared.mkdir(mode=0o700, exist_ok=True)
+    if shared.lstat().st_uid == os.getuid() and os.access(shared, os.W_OK):
+        return shared
+    private = tempfile.mkdtemp(prefix="rnnlm-")
+    atexit.register(shutil.rmtree, private, ignore_errors=True)
+    return Path(private)
