@@ -1,0 +1,107 @@
+"""Laying a text out in lanes.
+
+Both layouts yield slabs of codes, [lane, 1 + step], from step `first_step` on, at most `steps` steps at a
+time. Column 0 is the code before the slab. Only the last slab is shorter. A lane that has ended is padded.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rnnlm.corpus.tokens import END_BIT, TokenFile
+
+# About two million tokens are shuffled together.
+BUFFER_BLOCKS = 128
+
+
+def stream_slabs(
+    tokens: TokenFile, lanes: int, steps: int, first_step: int, shuffler: np.random.Generator | None
+) -> Iterator[np.ndarray]:
+    """Each lane is one contiguous cut of the text, which is a circle: its last </s> precedes its start."""
+    total = tokens.tokens
+    rotation = int(shuffler.integers(total)) if shuffler else 0
+    shortest, longer_lanes = divmod(total, lanes)
+    longest = shortest + (longer_lanes > 0)
+    for step in range(first_step, longest, steps):
+        slab = np.zeros((lanes, 1 + min(steps, longest - step)), np.int32)
+        for lane in range(lanes):
+            row = slab[lane, : 1 + shortest + (lane < longer_lanes) - step]
+            position = (rotation + lane * shortest + min(lane, longer_lanes) + step - 1) % total
+            tokens.read_into(row[: total - position], position)
+            if len(row) > total - position:
+                tokens.read_into(row[total - position :], 0)
+        yield slab
+
+
+def sentence_slabs(
+    tokens: TokenFile,
+    lanes: int,
+    steps: int,
+    first_step: int,
+    shuffler: np.random.Generator | None,
+    end_code: int,
+) -> Iterator[np.ndarray]:
+    """Each lane is whole sentences, back to back."""
+    # Each queue starts with the code before its next step.
+    queues = [np.array([end_code], np.int32)] * lanes
+    to_skip = first_step
+    for codes, ends in _sentence_buffers(tokens, shuffler):
+        queues = _deal(queues, codes, ends)
+        skipped = min(to_skip, min(map(len, queues)) - 1)
+        to_skip -= skipped
+        queues = [queue[skipped:] for queue in queues]
+        while min(map(len, queues)) > steps:
+            yield _stack(queues, steps)
+            queues = [queue[steps:] for queue in queues]
+    queues = [queue[to_skip:] for queue in queues]
+    while (longest := max(map(len, queues)) - 1) > 0:
+        yield _stack(queues, min(steps, longest))
+        queues = [queue[steps:] for queue in queues]
+
+
+def _sentence_buffers(
+    tokens: TokenFile, shuffler: np.random.Generator | None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the codes of many sentences, and the position after each sentence."""
+    sizes = np.diff(tokens.block_starts)
+    order = shuffler.permutation(len(sizes)) if shuffler else np.arange(len(sizes))
+    for blocks in np.array_split(order, -(-len(order) // BUFFER_BLOCKS)):
+        codes = np.empty(sizes[blocks].sum(), np.int32)
+        for block, part in zip(blocks, np.split(codes, sizes[blocks].cumsum()[:-1]), strict=True):
+            tokens.read_into(part, int(tokens.block_starts[block]))
+        ends = np.flatnonzero((codes & END_BIT) != 0) + 1
+        yield _shuffled(codes, ends, shuffler) if shuffler else (codes, ends)
+
+
+def _shuffled(
+    codes: np.ndarray, ends: np.ndarray, shuffler: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    order = shuffler.permutation(len(ends))
+    lengths = np.diff(ends, prepend=0)[order]
+    new_ends = lengths.cumsum()
+    # The source position goes up by one, except where a sentence starts. np.repeat would hold the GIL.
+    sources = np.ones(len(codes), np.intp)
+    sources[new_ends - lengths] = ends[order] - lengths - np.append(0, ends[order[:-1]] - 1)
+    return codes.take(sources.cumsum(out=sources)), new_ends
+
+
+def _deal(queues: list[np.ndarray], codes: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+    """Give each lane a run of sentences, so that the lanes come out as level as sentences allow."""
+    queues = queues.copy()
+    left = len(codes) + sum(map(len, queues))
+    start = 0
+    for done, lane in enumerate(sorted(range(len(queues)), key=lambda lane: -len(queues[lane]))):
+        wanted = -(-left // (len(queues) - done)) - len(queues[lane])
+        if wanted > 0 and start < len(codes):
+            end = int(ends[ends.searchsorted(min(start + wanted, len(codes)))])
+            queues[lane] = np.concatenate((queues[lane], codes[start:end]))
+            start = end
+        left -= len(queues[lane])
+    return queues
+
+
+def _stack(queues: list[np.ndarray], steps: int) -> np.ndarray:
+    slab = np.zeros((len(queues), 1 + steps), np.int32)
+    for row, queue in zip(slab, queues, strict=True):
+        row[: len(queue)] = queue[: 1 + steps]
+    return slab

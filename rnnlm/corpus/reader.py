@@ -1,0 +1,116 @@
+"""One pass over a text, as batches of inputs, targets, resets and a mask."""
+
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from rnnlm.config import Mode
+from rnnlm.corpus.lanes import sentence_slabs, stream_slabs
+from rnnlm.corpus.tokens import END_BIT, ID_SHIFT, KIND_BITS, TokenFile, end_code
+from rnnlm.corpus.vocab import Vocabulary, rarest_words
+
+INPUTS, TARGETS, KEEP, MASK = range(4)
+
+# Enough that Python's share of the work is small, and few enough that the arrays stay in cache.
+SLAB_TOKENS = 2**17
+
+
+class Batch(NamedTuple):
+    """`planes` is int32 [4, window, lanes], and `tokens` is the number of counted positions.
+
+    KEEP is 0 where the lane's state is zeroed before the step. MASK is 0 for padding, 1 for a counted
+    position, and 2 for a counted position whose target is an OOV.
+    """
+
+    planes: np.ndarray
+    tokens: int
+
+
+class Reader:
+    """Seeds are (seed, pass number). `training_seed` turns on random resets and the rare words' <unk>."""
+
+    def __init__(
+        self,
+        tokens: TokenFile,
+        vocabulary: Vocabulary,
+        *,
+        mode: Mode,
+        lanes: int,
+        window: int,
+        shuffle_seed: tuple[int, int] | None = None,
+        training_seed: tuple[int, int] | None = None,
+        reset_rate: float = 0.0,
+    ) -> None:
+        self._tokens, self._vocabulary = tokens, vocabulary
+        self._mode, self._lanes, self._window = mode, lanes, window
+        self._shuffle_seed = shuffle_seed
+        self._reset_rate = reset_rate if training_seed else 0.0
+        self._rare, rare_rate = rarest_words(tokens.counts, vocabulary.eos, vocabulary.unk)
+        self._rare_rate = rare_rate if training_seed else 0.0
+        self._key = np.random.SeedSequence(training_seed or 0).generate_state(1, np.uint64)
+
+    def batches(self, start: int = 0) -> Generator[Batch, None, None]:
+        """Yield the pass from batch number `start`, while a thread prepares what follows."""
+        self._tokens.mark_used()
+        groups = self._batch_groups(start)
+        with ThreadPoolExecutor(1, thread_name_prefix="rnnlm-reader") as worker:
+            upcoming = worker.submit(next, groups, None)
+            while (group := upcoming.result()) is not None:
+                upcoming = worker.submit(next, groups, None)
+                yield from group
+
+    def _batch_groups(self, start: int) -> Iterator[list[Batch]]:
+        step = start * self._window
+        steps = max(1, SLAB_TOKENS // (self._lanes * self._window)) * self._window
+        shuffler = np.random.default_rng(self._shuffle_seed) if self._shuffle_seed else None
+        if self._mode == "stream":
+            slabs = stream_slabs(self._tokens, self._lanes, steps, step, shuffler)
+        else:
+            slabs = sentence_slabs(
+                self._tokens, self._lanes, steps, step, shuffler, end_code(self._vocabulary)
+            )
+        for slab in slabs:
+            yield self._cut_into_batches(slab, step)
+            step += steps
+
+    def _cut_into_batches(self, slab: np.ndarray, first_step: int) -> list[Batch]:
+        count = -(-(slab.shape[1] - 1) // self._window)
+        codes = np.zeros((1 + count * self._window, self._lanes), np.int32)
+        codes[: slab.shape[1]] = slab.T
+
+        ids = codes >> ID_SHIFT
+        if self._rare_rate:
+            ids.put(self._draw(self._rare.take(ids), self._rare_rate, first_step), self._vocabulary.unk)
+        keep = (codes[:-1] & END_BIT) == 0
+        if self._mode == "stream":
+            resets = self._draw(~keep, self._reset_rate, first_step)
+            keep.fill(True)
+            keep.put(resets, False)
+        if first_step == 0:
+            keep[0] = False
+
+        shape = (count, self._window, self._lanes)
+        planes = np.empty((count, 4, self._window, self._lanes), np.int32)
+        planes[:, INPUTS] = ids[:-1].reshape(shape)
+        planes[:, TARGETS] = ids[1:].reshape(shape)
+        planes[:, KEEP] = keep.reshape(shape)
+        np.bitwise_and(codes[1:].reshape(shape), KIND_BITS, out=planes[:, MASK])
+        # Padding comes only at a lane's end.
+        if codes[-1].all():
+            counted = [self._window * self._lanes] * count
+        else:
+            counted = np.count_nonzero(planes[:, MASK], axis=(1, 2)).tolist()
+        return list(map(Batch._make, zip(planes, counted, strict=True)))
+
+    def _draw(self, candidates: np.ndarray, rate: float, first_step: int) -> np.ndarray:
+        """Pick flat positions of `candidates` at `rate`, by SplitMix64 of their place in the pass.
+
+        A token so draws the same as a target and as an input, and wherever the pass was resumed.
+        """
+        positions = np.flatnonzero(candidates)
+        bits = (positions + first_step * self._lanes).astype(np.uint64) * 0x9E3779B97F4A7C15 + self._key
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+        return positions[bits >> 32 < rate * 2**32]
