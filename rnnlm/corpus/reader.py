@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rnnlm.config import Mode
+from rnnlm.corpus.hashing import mix_bits
 from rnnlm.corpus.lanes import sentence_slabs, stream_slabs
 from rnnlm.corpus.tokens import END_BIT, ID_SHIFT, KIND_BITS, TokenFile, end_code
 from rnnlm.corpus.vocab import Vocabulary, rarest_words
@@ -105,12 +106,10 @@ class Reader:
         return list(map(Batch._make, zip(planes, counted, strict=True)))
 
     def _draw(self, candidates: np.ndarray, rate: float, first_step: int) -> np.ndarray:
-        """Pick flat positions of `candidates` at `rate`, by SplitMix64 of their place in the pass.
+        """Pick flat positions of `candidates` at `rate`, by a hash of their place in the pass.
 
         A token so draws the same as a target and as an input, and wherever the pass was resumed.
         """
         positions = np.flatnonzero(candidates)
-        bits = (positions + first_step * self._lanes).astype(np.uint64) * 0x9E3779B97F4A7C15 + self._key
-        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
-        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+        bits = mix_bits(mix_bits((positions + first_step * self._lanes).astype(np.uint64)) + self._key)
         return positions[bits >> 32 < rate * 2**32]

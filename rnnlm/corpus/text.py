@@ -83,13 +83,13 @@ def read_line_groups(source: Source) -> Iterator[list[str]]:
     unfinished_length = 0
     for block in chain(_read_blocks(source), [b""]):
         try:
-            text = decoder.decode(block, final=not block)
+            # UTF-16 without a byte-order mark can be valid UTF-8, so its zeros are made invalid.
+            text = decoder.decode(block.replace(b"\0", b"\xff"), final=not block)
         except UnicodeDecodeError as error:
             line = lines_done + len((error.object[: error.start] + b".").splitlines())
-            raise _not_utf8(name, line) from error
-        # UTF-16 without a byte-order mark is valid UTF-8, full of zeros.
-        if "\0" in text:
-            raise _not_utf8(name, lines_done + text.count("\n", 0, text.index("\0")) + 1)
+            raise InputError(
+                f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8"
+            ) from error
         # Files joined by `cat` have byte-order marks in the middle too.
         lines = text.replace("\ufeff", "").split("\n")
         unfinished.append(lines[0])
@@ -134,7 +134,3 @@ def _read_blocks(source: Source) -> Iterator[bytes]:
 
 def _is_standard_input(source: Source) -> bool:
     return source is None or os.fspath(source) == "-"
-
-
-def _not_utf8(name: str, line: int) -> InputError:
-    return InputError(f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8")

@@ -1,0 +1,209 @@
+import os
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rnnlm.corpus import lanes as lanes_module
+from rnnlm.corpus import reader as reader_module
+from rnnlm.corpus import tokens as tokens_module
+from rnnlm.corpus.reader import INPUTS, KEEP, MASK, TARGETS, Reader
+from rnnlm.corpus.tokens import tokenize
+from rnnlm.corpus.vocab import Vocabulary
+
+VOCABULARY = Vocabulary([*map(str, range(3000)), "</s>", "<unk>"])
+EOS, UNK = VOCABULARY.eos, VOCABULARY.unk
+MODES = ["stream", "sentence"]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RNNLM_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "tokens"
+
+
+@pytest.fixture
+def tokens_of(tmp_path):
+    def run(sentences, vocabulary=VOCABULARY):
+        (tmp_path / "text").write_text("".join(" ".join(map(str, words)) + "\n" for words in sentences))
+        return tokenize([tmp_path / "text"], vocabulary, "keep")
+
+    return run
+
+
+@pytest.fixture
+def tiny_buffers(monkeypatch):
+    """Makes a small text cross every kind of boundary."""
+    monkeypatch.setattr(tokens_module, "BLOCK_TOKENS", 16)
+    monkeypatch.setattr(lanes_module, "BUFFER_BLOCKS", 3)
+    monkeypatch.setattr(reader_module, "SLAB_TOKENS", 40)
+
+
+def whole_pass(tokens, start=0, **options):
+    """[plane, step, lane]"""
+    batches = list(Reader(tokens, VOCABULARY, **options).batches(start))
+    for planes, count in batches:
+        assert planes.shape == (4, options["window"], options["lanes"])
+        assert planes.dtype == np.int32 and planes.flags.c_contiguous
+        assert count == np.count_nonzero(planes[MASK]) > 0
+    return np.concatenate(
+        [np.empty((4, 0, options["lanes"]), np.int32), *(b.planes for b in batches)], axis=1
+    )
+
+
+def counted(planes, plane):
+    """Lane after lane."""
+    return planes[plane].T[planes[MASK].T > 0]
+
+
+def split_sentences(targets):
+    return [part[:-1].tolist() for part in np.split(targets, np.flatnonzero(targets == EOS) + 1)[:-1]]
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    lengths = [1, *rng.choices([0, 1, 2, 5, 9, 70], [2, 2, 2, 4, 4, 1], k=rng.choice([0, 2, 60]))]
+    sentences = [rng.choices(range(3000), k=length) for length in lengths]
+    shuffle_seed = rng.choice([None, (seed, 1)])
+    return sentences, {
+        "lanes": rng.choice([1, 2, 7, 33]),
+        "window": rng.randint(1, 9),
+        "shuffle_seed": shuffle_seed,
+    }
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_stream_mode_predicts_each_token_once_from_the_one_before(tokens_of, tiny_buffers, seed):
+    sentences, options = random_case(seed)
+    planes = whole_pass(tokens_of(sentences), mode="stream", **options)
+    stream = np.array([token for words in sentences for token in [*words, EOS]])
+    targets = counted(planes, TARGETS)
+    rotations = range(len(stream)) if options["shuffle_seed"] else [0]
+    assert any(np.array_equal(targets, np.roll(stream, rotation)) for rotation in rotations)
+    assert np.array_equal(counted(planes, INPUTS), np.roll(targets, 1))
+    assert not planes[KEEP, 0].any() and planes[KEEP, 1:].all()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_sentence_mode_predicts_each_sentence_once_from_zero_state(tokens_of, tiny_buffers, seed):
+    sentences, options = random_case(seed)
+    planes = whole_pass(tokens_of(sentences), mode="sentence", **options)
+    inputs, targets = counted(planes, INPUTS), counted(planes, TARGETS)
+    assert sorted(split_sentences(targets)) == sorted(sentences)
+    assert np.array_equal(inputs, np.roll(targets, 1))
+    assert np.array_equal(counted(planes, KEEP), inputs != EOS)
+    assert (np.diff(planes[MASK], axis=0) <= 0).all(), "padding comes only at a lane's end"
+    assert planes.min() >= 0 and planes.max() < len(VOCABULARY)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("seed", range(8))
+def test_resuming_is_exact(tokens_of, tiny_buffers, mode, seed):
+    sentences, options = random_case(seed)
+    options |= {"mode": mode, "training_seed": (seed, 2), "reset_rate": 0.5}
+    tokens = tokens_of(sentences)
+    planes = whole_pass(tokens, **options)
+    count = planes.shape[1] // options["window"]
+    for start in {1, count // 3, count - 1, count, count + 5}:
+        assert np.array_equal(whole_pass(tokens, start, **options), planes[:, start * options["window"] :])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_line_of_100000_words(tokens_of, mode):
+    planes = whole_pass(tokens_of([[1], [2] * 100_000, [3]]), mode=mode, lanes=4, window=500)
+    assert np.count_nonzero(planes[MASK]) == 100_005
+    assert np.count_nonzero(counted(planes, KEEP) == 0) == (4 if mode == "stream" else 3)
+
+
+def test_shuffling_mixes_the_whole_text_and_wastes_little(tokens_of):
+    sentences = [[number] * (1 + number % 40) for number in range(3000)]
+    tokens = tokens_of(sentences)
+    passes = [whole_pass(tokens, mode="sentence", lanes=8, window=10, shuffle_seed=(1, n)) for n in (1, 2)]
+    orders = [[words[0] for words in split_sentences(counted(planes, TARGETS))] for planes in passes]
+    assert abs(np.corrcoef([range(3000), *orders]) - np.eye(3)).max() < 0.1
+    assert np.count_nonzero(passes[0][MASK] == 0) < 8 * (40 + 10)
+
+
+def test_oovs_and_markers_inside_a_line(tokens_of):
+    tokens = tokens_of([["zebra", "<unk>", "</s>", 12], []])
+    assert (tokens.tokens, tokens.sentences, tokens.words, tokens.oovs, tokens.characters) == (6, 2, 4, 1, 21)
+    assert whole_pass(tokens, mode="sentence", lanes=1, window=6)[:, :, 0].tolist() == [
+        [EOS, UNK, UNK, EOS, 12, EOS],
+        [UNK, UNK, EOS, 12, EOS, EOS],
+        [0, 1, 1, 1, 1, 0],
+        [2, 1, 1, 1, 1, 1],
+    ]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_rarest_words_train_unk(tokens_of, tiny_buffers, mode):
+    sentences = [[0, number] for number in range(1, 1001)]
+    options = {"mode": mode, "lanes": 3, "window": 7}
+    planes = whole_pass(tokens_of(sentences), training_seed=(1, 1), **options)
+    targets = counted(planes, TARGETS)
+    assert 430 < np.count_nonzero(targets == UNK) < 570 and np.count_nonzero(targets == 0) == 1000
+    assert np.array_equal(planes[INPUTS, 1:], planes[TARGETS, :-1])
+    assert not np.array_equal(planes, whole_pass(tokens_of(sentences), training_seed=(1, 2), **options))
+    assert UNK not in whole_pass(tokens_of(sentences), **options)[TARGETS]
+    with_unk = whole_pass(tokens_of([*sentences, ["<unk>"]]), training_seed=(1, 1), **options)
+    assert np.count_nonzero(with_unk[TARGETS] == UNK) == 1
+
+
+def test_stream_training_resets_at_some_sentence_ends(tokens_of):
+    tokens = tokens_of([[1, 2]] * 4000)
+    planes = whole_pass(tokens, mode="stream", lanes=1, window=100, training_seed=(1, 1), reset_rate=0.1)
+    reset_inputs = planes[INPUTS][planes[KEEP] == 0]
+    assert 330 < len(reset_inputs) < 470 and (reset_inputs == EOS).all()
+
+
+def test_abandoning_a_pass_ends_its_thread(tokens_of, tiny_buffers):
+    before = set(threading.enumerate())
+    batches = Reader(tokens_of([[1] * 500]), VOCABULARY, mode="stream", lanes=2, window=2).batches()
+    next(batches)
+    assert set(threading.enumerate()) - before
+    del batches
+    assert not set(threading.enumerate()) - before
+
+
+def test_a_pipe_is_tokenised():
+    reading, writing = os.pipe()
+    os.write(writing, b"1 2\n")
+    os.close(writing)
+    assert tokenize([Path(f"/dev/fd/{reading}")], VOCABULARY, "skip").tokens == 3
+    os.close(reading)
+
+
+def test_small_texts_leave_nothing_in_the_cache(tokens_of, cache):
+    assert tokens_of([[1]]).tokens == 2
+    assert not list(cache.iterdir())
+
+
+def test_the_cache_follows_content_and_vocabulary(tokens_of, cache, monkeypatch):
+    monkeypatch.setattr(tokens_module, "CACHED_FROM_BYTES", 0)
+    first = tokens_of([[1, 2]])
+    (path,) = cache.iterdir()
+    inode = path.stat().st_ino
+    assert tokens_of([[1, 2]]).digests == first.digests and path.stat().st_ino == inode
+    edited = tokens_of([[1, 3]])
+    assert edited.digests != first.digests and edited.counts[3] == 1
+    assert tokens_of([[1, 2]], Vocabulary(["1", "</s>", "<unk>"])).oovs == 1
+    os.truncate(path, 9)
+    assert tokens_of([[1, 2]]).tokens == 3
+
+
+def test_jobs_share_the_cache_and_clear_it(tokens_of, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokens_module, "CACHED_FROM_BYTES", 0)
+    oldest = tokens_of([[7]])
+    for number in range(12):
+        tokens_of([[number, 0]])
+    for path in cache.iterdir():
+        os.utime(path, (0, 0))
+    (tmp_path / "shared").write_text("1 2 3\n" * 5000)
+    with ThreadPoolExecutor(4) as jobs:
+        results = jobs.map(lambda _: tokenize([tmp_path / "shared"] * 2, VOCABULARY, "skip"), range(4))
+        assert [tokens.tokens for tokens in results] == [40_000] * 4
+    assert len(list(cache.iterdir())) <= 9
+    assert counted(whole_pass(oldest, mode="stream", lanes=1, window=2), TARGETS).tolist() == [7, EOS]
