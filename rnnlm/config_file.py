@@ -41,7 +41,7 @@ _SHORTHAND_KEYS = {key for key in _FIELDS if key.startswith("model.")} - {"model
 _ANCHORED_PATHS = ("out", "data.dir", "train.init_from")
 _DATA_FILES = ("data.train", "data.valid", "data.test", "data.vocab", "data.class_file")
 # In a run's config.toml, the list of keys whose values are defaults.
-_DEFAULTED = "defaulted"
+_DEFAULTED = "defaults.keys"
 
 # Settings by dotted key.
 Values = dict[str, Any]
@@ -234,13 +234,13 @@ def _check_type(key: str, value: Any, kind: Any, origin: str) -> None:
 def _unknown_key(origin: str, key: str, known: Iterable[str]) -> InputError:
     """Suggests the key with the nearest last part, so that a key in the wrong table is found too."""
 
-    def likeness(candidate: str) -> tuple[float, float]:
-        names = (key.lower().rpartition(".")[2], candidate.rpartition(".")[2])
-        return difflib.SequenceMatcher(None, *names).ratio(), difflib.SequenceMatcher(
-            None, key, candidate
-        ).ratio()
+    def likeness(candidate: str) -> float:
+        last_parts = difflib.SequenceMatcher(
+            None, key.lower().rpartition(".")[2], candidate.rpartition(".")[2]
+        )
+        return 2 * last_parts.ratio() + difflib.SequenceMatcher(None, key.lower(), candidate).ratio()
 
-    nearest = max(known, key=lambda candidate: sum(likeness(candidate)))
+    nearest = max(known, key=likeness)
     return InputError(f"{origin}: unknown key {key}; did you mean {nearest}?")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rnnlm.corpus import cache as cache_module
 from rnnlm.corpus import lanes as lanes_module
 from rnnlm.corpus import reader as reader_module
 from rnnlm.corpus import tokens as tokens_module
@@ -182,7 +183,7 @@ def test_small_texts_leave_nothing_in_the_cache(tokens_of, cache):
 
 
 def test_the_cache_follows_content_and_vocabulary(tokens_of, cache, monkeypatch):
-    monkeypatch.setattr(tokens_module, "CACHED_FROM_BYTES", 0)
+    monkeypatch.setattr(cache_module, "CACHED_FROM_BYTES", 0)
     first = tokens_of([[1, 2]])
     (path,) = cache.iterdir()
     inode = path.stat().st_ino
@@ -195,7 +196,7 @@ def test_the_cache_follows_content_and_vocabulary(tokens_of, cache, monkeypatch)
 
 
 def test_jobs_share_the_cache_and_clear_it(tokens_of, cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokens_module, "CACHED_FROM_BYTES", 0)
+    monkeypatch.setattr(cache_module, "CACHED_FROM_BYTES", 0)
     oldest = tokens_of([[7]])
     for number in range(12):
         tokens_of([[number, 0]])

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from rnnlm.cli import data as data_command
 from rnnlm.cli import vocab as vocab_command
 from rnnlm.config import DataConfig
-from rnnlm.corpus import vocab
+from rnnlm.corpus import cache, counting, vocab
 from rnnlm.corpus.classes import classes_by_frequency
 from rnnlm.corpus.vocab import OOV, Vocabulary, build_vocabulary
 from rnnlm.errors import InputError
@@ -60,6 +60,16 @@ def test_cut_words_count_as_unk(build):
 def test_rarest_words_lend_their_counts_to_unk(build):
     assert build().counts.tolist() == [5, 3, 3, 2, 0.5, 0.5, 1]
     assert build("a b <unk>\n").counts.tolist() == [1, 1, 1, 1]
+
+
+def test_counts_are_cached_by_content(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("RNNLM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "CACHED_FROM_BYTES", 0)
+    first = counts_of(build())
+    assert counts_of(build(TEXT.replace("e", "f"))) != first
+    assert counts_of(build(blank_lines="keep")) != first
+    monkeypatch.delattr(counting, "read_sentence_groups")
+    assert counts_of(build()) == first
 
 
 def test_size_limit(build, monkeypatch):

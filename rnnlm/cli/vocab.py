@@ -36,14 +36,13 @@ def command(texts: tuple[Path, ...], classes: int | None, out: Path | None, **se
     model and writes it to --out. A TEXT of - is standard input.
     """
     from rnnlm.config import DataConfig
+    from rnnlm.corpus.units import train_sentencepiece
     from rnnlm.corpus.vocab import build_vocabulary
     from rnnlm.corpus.vocab_files import format_cntk, format_counts
 
     if settings["unit"] == "sentencepiece":
-        if out is None or classes:
-            raise click.UsageError("--unit sentencepiece needs --out FILE.model, and takes no --classes")
-        from rnnlm.corpus.units import train_sentencepiece
-
+        if out is None or classes or settings["min_count"] > 1:
+            raise click.UsageError("--unit sentencepiece needs --out, and takes no --classes or --min-count")
         _write({out: train_sentencepiece(texts, settings["vocab_size"])}, texts)
         return
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from rnnlm.corpus.tokens import END_BIT, TokenFile
 
-# About two million tokens are shuffled together.
-BUFFER_BLOCKS = 128
+# About a million tokens are shuffled together.
+BUFFER_BLOCKS = 64
 
 
 def stream_slabs(

@@ -32,6 +32,11 @@ def source_name(source: Source) -> str:
     return "standard input" if _is_standard_input(source) else str(source)
 
 
+def is_regular_file(source: Source) -> bool:
+    """Whether the source can be read more than once."""
+    return not _is_standard_input(source) and os.path.isfile(str(source))  # noqa: PTH113
+
+
 def split_fields(line: str) -> list[str]:
     return unicodedata.normalize("NFC", line).split()
 
@@ -76,6 +81,11 @@ def read_rows(source: Source) -> Iterator[tuple[int, list[str]]]:
 
 def read_line_groups(source: Source) -> Iterator[list[str]]:
     """Yield the whole lines that have arrived so far, so that a pipe's writer can wait for an answer."""
+    return (passage.split("\n") for _, passage in read_passages(source))
+
+
+def read_passages(source: Source) -> Iterator[tuple[int, str]]:
+    """Yield runs of whole lines with LF between them, each after the number of its first line."""
     name = source_name(source)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")(), translate=True)
     lines_done = 0
@@ -91,22 +101,21 @@ def read_line_groups(source: Source) -> Iterator[list[str]]:
                 f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8"
             ) from error
         # Files joined by `cat` have byte-order marks in the middle too.
-        lines = text.replace("\ufeff", "").split("\n")
-        unfinished.append(lines[0])
-        unfinished_length += len(lines[0])
+        text = text.replace("\ufeff", "")
+        finished, line_end, rest = text.rpartition("\n")
+        unfinished_length += text.index("\n") if line_end else len(text)
         if unfinished_length > MAX_LINE_CHARACTERS:
             raise InputError(
                 f"{name}, line {lines_done + 1}: longer than {MAX_LINE_CHARACTERS:,} characters; "
                 "put one sentence on each line"
             )
-        if len(lines) > 1:
-            lines[0] = "".join(unfinished)
-            unfinished = [lines.pop()]
-            unfinished_length = len(unfinished[0])
-            lines_done += len(lines)
-            yield lines
+        if line_end:
+            yield lines_done + 1, "".join([*unfinished, finished])
+            lines_done += text.count("\n")
+            unfinished, unfinished_length = [], len(rest)
+        unfinished.append(rest)
     if unfinished_length:
-        yield ["".join(unfinished)]
+        yield lines_done + 1, "".join(unfinished)
 
 
 def unreadable(name: str | Path, error: OSError) -> InputError:

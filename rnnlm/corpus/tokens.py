@@ -8,7 +8,6 @@ import hashlib
 import logging
 import os
 import tempfile
-import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,20 +19,15 @@ import msgspec
 import numpy as np
 
 from rnnlm.config import BlankLines
-from rnnlm.corpus.text import read_sentence_groups, source_name, unreadable
+from rnnlm.corpus.cache import Fingerprint, mark_used
+from rnnlm.corpus.text import read_sentence_groups, source_name
 from rnnlm.corpus.vocab import OOV, Vocabulary
-from rnnlm.errors import InputError, RnnlmError
+from rnnlm.errors import RnnlmError
 from rnnlm.files import cache_directory, replacing
 
 ID_SHIFT, END_BIT, KIND_BITS = 3, 4, 3
 ORDINARY, UNKNOWN = 1, 2
 BLOCK_TOKENS = 2**14
-
-# Smaller texts are tokenised in a moment, into a file that goes when the process does.
-CACHED_FROM_BYTES = 2**23
-_CACHED_FILES = 8
-_IDLE_SECONDS = 24 * 3600
-_FORMAT = "tokens 1"
 
 logger = logging.getLogger("rnnlm")
 
@@ -78,47 +72,37 @@ class TokenFile:
             raise RnnlmError(f"a file in {cache_directory('tokens')} was cut short while in use")
 
     def mark_used(self) -> None:
-        """Keep other jobs from clearing the file out of the cache."""
-        with suppress(OSError):
-            os.utime(self._descriptor)
+        mark_used(self._descriptor)
 
 
 def tokenize(
     files: Sequence[Path], vocabulary: Vocabulary, blank_lines: BlankLines = "skip", *, cache: bool = True
 ) -> TokenFile:
     """Turn the texts, one after another, into codes. Pass `cache=False` for a text that is used once."""
-    regular = [file for file in files if str(file) != "-" and os.path.isfile(file)]  # noqa: PTH113
-    versions = list(map(_version, regular))
-    digests = {str(file): _digest(file) for file in regular}
+    texts = Fingerprint(files)
+    digests = dict(texts.digests)
     directory = cache_directory("tokens")
 
-    def write(target: IO[bytes]) -> None:
+    def write(target: IO[bytes]) -> TokenFile:
         _write_codes(target, files, vocabulary, blank_lines, digests)
-        for file, version in zip(regular, versions, strict=True):
-            if _version(file) != version:
-                raise InputError(f"{file} changed while it was being read")
+        texts.require_unchanged()
+        return TokenFile(target, digests)
 
-    if not cache or len(regular) < len(files) or sum(size for size, _ in versions) < CACHED_FROM_BYTES:
+    settings = (blank_lines, vocabulary.unit, vocabulary.words, vocabulary.sentencepiece_model)
+    path = texts.cache_path("tokens", *settings) if cache else None
+    if path is None:
         try:
             with tempfile.TemporaryFile(dir=directory) as temporary:
-                write(temporary)
-                return TokenFile(temporary, digests)
+                return write(temporary)
         except OSError as error:
             raise RnnlmError(f"cannot write in {directory}: {error.strerror or error}") from error
 
-    contents = [digests[str(file)] for file in files]
-    key = (_FORMAT, contents, blank_lines, vocabulary.unit, vocabulary.words, vocabulary.sentencepiece_model)
-    path = directory / f"{hashlib.sha256(msgspec.msgpack.encode(key)).hexdigest()}.tokens"
     with suppress(OSError, ValueError), path.open("rb") as cached:
-        tokens = TokenFile(cached, digests)
-        tokens.mark_used()
-        return tokens
+        return TokenFile(cached, digests)
     logger.info("Tokenising %s into %s", files[0] if len(files) == 1 else f"{len(files)} files", directory)
-    _clear_old_files(directory)
     # Jobs that race write the same bytes under names of their own, so no lock is needed.
     with replacing(path) as partial, partial.open("w+b") as target:
-        write(target)
-        return TokenFile(target, digests)
+        return write(target)
 
 
 def _write_codes(
@@ -169,25 +153,3 @@ def _add_to_summary(summary: _Summary, sentences: list[list[str]], codes: np.nda
     summary.words += sum(map(len, sentences))
     summary.oovs += int(np.count_nonzero(codes & UNKNOWN))
     summary.characters += sum(map(len, map(" ".join, sentences))) + len(sentences)
-
-
-def _version(file: Path) -> tuple[int, int]:
-    status = os.stat(file)  # noqa: PTH116
-    return status.st_size, status.st_mtime_ns
-
-
-def _digest(file: Path) -> str:
-    try:
-        with Path(file).open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError as error:
-        raise unreadable(file, error) from error
-
-
-def _clear_old_files(directory: Path) -> None:
-    """Remove what killed jobs left, and all but the latest files. Those used lately may be open elsewhere."""
-    with suppress(OSError):
-        latest_first = sorted(((path.stat().st_mtime, path) for path in directory.iterdir()), reverse=True)
-        for rank, (used, path) in enumerate(latest_first):
-            if time.time() - used > _IDLE_SECONDS and (rank >= _CACHED_FILES or path.suffix != ".tokens"):
-                path.unlink(missing_ok=True)

@@ -4,22 +4,22 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import repeat
 from pathlib import Path
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rnnlm.config import BlankLines, DataConfig, Unit
+from rnnlm.config import DataConfig, Unit
 from rnnlm.corpus.classes import classes_by_frequency, classes_from_labels
-from rnnlm.corpus.text import BOS, EOS, UNK, read_sentence_groups
+from rnnlm.corpus.counting import count_units
+from rnnlm.corpus.text import BOS, EOS, UNK
 from rnnlm.corpus.units import Pieces, Words, make_splitter, read_sentencepiece, train_sentencepiece
 from rnnlm.corpus.vocab_files import Listing, read_class_file, read_vocabulary_file
 from rnnlm.errors import InputError
 
 MAX_VOCABULARY = 10_000_000
-MAX_DISTINCT_WORDS = 50_000_000
 OOV = -1
 
 logger = logging.getLogger("rnnlm")
@@ -140,12 +140,13 @@ def build_vocabulary(data: DataConfig, files: Sequence[Path], classes: int | Non
     model, listing, size = None, None, data.vocab_size
     if data.unit == "sentencepiece":
         model = read_sentencepiece(given) if given else train_sentencepiece(files, size)
-        # Every piece stays, or text that the model can split would turn to <unk>.
+        if data.min_count > 1 or (given and size):
+            logger.warning("data.min_count and data.vocab_size cut no piece from a SentencePiece model")
         listing, size, min_count = Listing(Pieces(model).inventory()), None, 1
     else:
         listing, min_count = read_vocabulary_file(given) if given else None, data.min_count
 
-    counted = count_units(files, make_splitter(data.unit, model), data.blank_lines)
+    counted = count_units(files, data.unit, model, data.blank_lines)
     words = _choose_words(counted, listing, size, min_count)
     counts = np.array([counted[word] for word in words], np.int64)
     counts[words.index(UNK)] += counted.total() - counts.sum()
@@ -163,17 +164,6 @@ def build_vocabulary(data: DataConfig, files: Sequence[Path], classes: int | Non
     elif data.class_file:
         logger.warning("data.class_file is not used, because the model has no class output")
     return Vocabulary(words, counts, unit=data.unit, class_starts=starts, sentencepiece_model=model)
-
-
-def count_units(files: Sequence[Path], splitter: Words, blank_lines: BlankLines) -> Counter[str]:
-    counted: Counter[str] = Counter()
-    for file in files:
-        for sentences in read_sentence_groups(file, blank_lines):
-            counted.update(chain.from_iterable(map(splitter.split, sentences)))
-            counted[EOS] += len(sentences)
-            if len(counted) > MAX_DISTINCT_WORDS:
-                raise InputError(f"{file}: over {MAX_DISTINCT_WORDS:,} different words; is it tokenised?")
-    return counted
 
 
 def _choose_words(

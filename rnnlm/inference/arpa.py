@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rnnlm.corpus.hashing import mix_bits
-from rnnlm.corpus.text import BOS, EOS, UNK, read_line_groups
+from rnnlm.corpus.text import BOS, EOS, UNK, read_passages
 from rnnlm.errors import InputError
 
 LOWEST_LOG10 = -100.0
@@ -55,9 +55,11 @@ class _Fields:
     def __init__(self, text: str) -> None:
         self.bytes = np.frombuffer(f" {text}\n{' ' * _NUMBER_BYTES}".encode(), np.uint8)
         # Other white space may be part of a word: the tools that write these files split at no other.
-        blank = (self.bytes == ord(" ")) | (self.bytes == ord("\t")) | (self.bytes == ord("\n"))
-        edges = np.flatnonzero(blank[1:] != blank[:-1]) + 1
-        self.starts, self.lengths = edges[::2].copy(), edges[1::2] - edges[::2]
+        blank = self.bytes == ord(" ")
+        blank |= self.bytes == ord("\t")
+        blank |= self.bytes == ord("\n")
+        edges = np.flatnonzero(blank[1:] != blank[:-1])
+        self.starts, self.lengths = edges[::2] + 1, edges[1::2] - edges[::2]
 
     def line_ends(self) -> np.ndarray:
         """The number of fields up to the end of each line."""
@@ -176,10 +178,8 @@ def _read_tables(path: str | Path) -> list[_Ngrams]:
 def _read_sections(path: str | Path) -> Iterator[tuple[int, int, str]]:
     """Yield blocks of whole lines, each after its order (0 for the header) and its first line's number."""
     order = None
-    next_line = 1
-    for lines in read_line_groups(path):
-        text = unicodedata.normalize("NFC", "\n".join(lines))
-        line, next_line = next_line, next_line + len(lines)
+    for line, passage in read_passages(path):
+        text = unicodedata.normalize("NFC", passage)
         *pieces, rest = _HEADING.split(text) if "\\" in text else [text]
         for body, heading in zip(pieces[::2], pieces[1::2], strict=True):
             if order is not None:
