@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import hashlib
 import os
 import shutil
 import tempfile
@@ -42,6 +43,17 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@functools.cache
+def source_digest(*packages: str) -> str:
+    """A hash of these subpackages' source, for caches that an upgrade must not reuse."""
+    digest = hashlib.sha256()
+    for package in packages:
+        for path in sorted(Path(__file__).parent.joinpath(package).rglob("*")):
+            if path.suffix in (".py", ".cu", ".cuh"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def cache_directory(name: str) -> Path:

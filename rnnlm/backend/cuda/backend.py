@@ -1,0 +1,330 @@
+"""The tuned GPU back end: each operation is one launch of a kernel in kernels/, or of cuBLAS."""
+
+import functools
+import hashlib
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rnnlm.backend import recurrence
+from rnnlm.backend.cuda import source
+from rnnlm.backend.cuda.cublas import Factor, Gemm
+from rnnlm.backend.cuda.driver import WORKSPACE_BYTES, Driver
+from rnnlm.backend.cuda.plans import Plan, plans
+from rnnlm.backend.cuda.program import GraphProgram, TimedProgram, Work
+from rnnlm.backend.formula import Formula, trace
+from rnnlm.backend.plain import Backend, Softmax, as_list, round_up
+from rnnlm.backend.program import Array, Program
+from rnnlm.errors import RnnlmError
+from rnnlm.files import cache_directory, source_digest
+
+BFLOAT16 = np.uint16
+Constants = dict[str, int | str]
+
+
+def _bits(flags: Sequence[bool]) -> str:
+    return f"{sum(flag << place for place, flag in enumerate(flags))}ull"
+
+
+class CudaBackend(Backend):
+    row_alignment = 32
+    logits_per_chunk = 2**27
+    asynchronous = True
+    wide_from = 2**15  # elements; smaller arrays gain more from many threads than from wide accesses
+
+    def __init__(self, driver: Driver, precision: str = "auto", profile: bool = False) -> None:
+        tensor_cores = driver.capability >= 80
+        if precision == "auto":
+            precision = "bfloat16" if tensor_cores else "float32"
+        if precision == "bfloat16" and not tensor_cores:
+            raise RnnlmError(f"{driver.name} has no bfloat16 products: set precision to float32 or auto")
+        super().__init__(precision, driver.xp)
+        self.driver, self.profile = driver, profile
+        self.description = driver.name
+        self.operand_type = BFLOAT16 if precision == "bfloat16" else np.float32
+        # One for the critical path and one for the branches, whose products therefore take turns.
+        self._workspaces = [self.allocate(WORKSPACE_BYTES, np.uint8) for _ in range(2)]
+
+    def extent(self, rows: int, columns: int) -> int:
+        # Products are rounded up to whole eights, over zeros, which lets cuBLAS use its fast kernels.
+        return super().extent(rows if rows == 1 else round_up(rows, 8), columns)
+
+    def allocate(self, elements: int, dtype: Any) -> Array:
+        try:
+            return super().allocate(elements, dtype)
+        except MemoryError as error:
+            raise MemoryError(
+                f"{self.description} is out of memory: lower train.batch_size, train.bptt or the model's "
+                "size, or choose another device"
+            ) from error
+
+    def channel(self, staging: np.ndarray) -> tuple[Array, Callable[[], None]]:
+        return self.driver.channel(staging)
+
+    def synchronize(self) -> None:
+        self.driver.synchronize()
+
+    def memory_bytes(self) -> int:
+        return self.driver.memory_bytes
+
+    def new_program(self) -> Program:
+        return TimedProgram(self.driver) if self.profile else GraphProgram(self.driver)
+
+    def verify(self, subject: object, compute: Callable[[Backend], Mapping[str, np.ndarray]]) -> None:
+        key = repr(
+            (self.driver.fingerprint, source_digest("backend", "model", "training"), self.precision, subject)
+        )
+        passed = cache_directory("verified") / hashlib.sha256(key.encode()).hexdigest()
+        if passed.exists():
+            return
+        tuned, plain = compute(self), compute(Backend(self.precision, self.xp))
+        tolerance = 3e-2 if self.precision == "bfloat16" else 2e-3
+        for name, expected in plain.items():
+            error = np.linalg.norm(tuned[name] - expected) / max(float(np.linalg.norm(expected)), 1e-6)
+            if not error <= tolerance:
+                raise RnnlmError(
+                    f"the tuned kernels disagree with plain CuPy on {self.description}: {name} is off by "
+                    f"{error:.2g} of its size. Use another precision or device, and report this"
+                )
+        passed.touch()
+
+    def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
+        outputs = as_list(outputs)
+        rows, columns = outputs[0].shape
+        width = self._width([*outputs, *inputs], rows * columns)
+        blocks = -(-rows * -(-columns // width) // 256)
+        self._elementwise(
+            formula.__name__,
+            formula,
+            outputs,
+            inputs,
+            {"THREADS": 256, "WIDTH": width},
+            blocks,
+            (rows, columns),
+        )
+
+    def sum(self, formula: Formula, axis: int, out: Array, *inputs: Array, accumulate: bool = False) -> None:
+        rows, columns = np.broadcast_shapes(*(x.shape for x in inputs))
+        width = self._width(inputs, rows * columns)
+        if axis == 0:
+            threads, across = 512, 8
+            blocks = -(-columns // (across * width))
+        else:
+            threads, across = 256, 256 if columns > 1024 or rows == 1 else 32
+            blocks = -(-rows * across // threads)
+        constants: Constants = {
+            "THREADS": threads,
+            "WIDTH": width,
+            "AXIS": axis,
+            "ACROSS": across,
+            "ACCUMULATE": accumulate,
+        }
+        self._elementwise(
+            f"sum {formula.__name__}", formula, [out], inputs, constants, blocks, (rows, columns)
+        )
+
+    def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
+        assert a.dtype == b.dtype == self.operand_type
+        sizes = {"rows": a.shape[0], "columns": b.shape[1], "depth": a.shape[1]}
+        factors = []
+        for array, axes in ((out, ("rows", "columns")), (a, ("rows", "depth")), (b, ("depth", "columns"))):
+            transposed = (
+                array.strides[1] != array.itemsize or array.strides[0] < array.shape[1] * array.itemsize
+            )
+            stored = array.T if transposed else array
+            pitch = stored.strides[0] // stored.itemsize
+            assert pitch == self.pitch(stored.shape[1])
+            sizes[axes[not transposed]] = min(pitch, round_up(stored.shape[1], 8))
+            factors.append(Factor(self.driver.address(array), pitch, transposed))
+        gemm = Gemm(
+            factors[0], factors[1], factors[2], **sizes, bfloat16=a.dtype == BFLOAT16, accumulate=accumulate
+        )
+        workspace = self._workspaces[self._context.branch > 0]
+        self.launch(
+            "matmul", Work(functools.partial(self.driver.multiply, gemm, workspace), [out, workspace], [a, b])
+        )
+
+    def gather(self, out: Array, table: Array, ids: Array) -> None:
+        constants: Constants = {"THREADS": 256, "ELEMENT": "bfloat" if out.dtype == BFLOAT16 else "unsigned"}
+        self._start("gather", "gather.cu", constants, -(-out.size // 256), [out], [table, ids], out.shape)
+
+    def scatter(self, table: Array, ids: Array, rows: Array, accumulate: bool = False) -> None:
+        blocks = len(rows) * -(-rows.shape[1] // 256)
+        constants: Constants = {"THREADS": 256, "ACCUMULATE": accumulate}
+        self._start(
+            "scatter",
+            "scatter.cu",
+            constants,
+            blocks,
+            [table],
+            [ids, rows],
+            rows.shape,
+            shared_bytes=4 * (32 + 1024),
+        )
+
+    def softmax(self, job: Softmax) -> None:
+        rows, columns = job.logits.shape
+        threads = 128 if columns <= 2048 else 256 if columns <= 12288 else 1024
+        constants: Constants = {
+            "THREADS": threads,
+            "HELD": min(-(-columns // (4 * threads)), 12 if threads < 1024 else 9),
+            "BANDED": job.band is not None,
+            "LEARNING": job.gradient is not None,
+            "ROUNDED": job.gradient is not None and job.gradient.dtype == BFLOAT16,
+        }
+        reads = [job.logits, job.bias, job.targets, job.band, job.weights]
+        self._start("softmax", "softmax.cu", constants, rows, [job.logprob, job.gradient], reads, [columns])
+
+    def recur(self, layer: recurrence.Recurrence, transposed_weight: Any) -> None:
+        formula = recurrence.forward_formula(layer.cell, layer.saved is not None)
+        integers = (True, True) + (False,) * (
+            (2 + layer.cell.gate_sets) * layer.cell.gates + layer.cell.states
+        )
+        matrices = [layer.previous, layer.weight, layer.keep, layer.saved, layer.output, layer.from_input]
+        writes = [layer.previous, layer.saved, layer.output, *layer.state]
+        if not self._persist(layer, False, formula, integers, matrices + layer.biases + layer.state, writes):
+            super().recur(layer, transposed_weight)
+
+    def recur_backward(self, layer: recurrence.Recurrence, d_output: Array, d_gates: list[Array]) -> None:
+        formula = recurrence.backward_formula(layer.cell)
+        integers = (True,) + (False,) * (2 + layer.cell.states + layer.cell.saved)
+        matrices = [d_gates[-1], layer.weight, layer.keep, layer.saved, d_output, d_gates[0]]
+        if not self._persist(layer, True, formula, integers, matrices, d_gates):
+            super().recur_backward(layer, d_output, d_gates)
+
+    def plans(self, layer: recurrence.Recurrence, backward: bool) -> Sequence[Plan]:
+        if self.precision != "bfloat16" or layer.steps < 2:
+            return []
+        driver = self.driver
+        return plans(
+            layer.size,
+            layer.cell.gates,
+            layer.lanes,
+            backward,
+            driver.multiprocessors,
+            driver.capability >= 90,
+        )
+
+    def _persist(
+        self,
+        layer: recurrence.Recurrence,
+        backward: bool,
+        formula: Formula,
+        integers: tuple[bool, ...],
+        matrices: list[Array],
+        writes: list[Array],
+    ) -> bool:
+        """Record the window as a persistent kernel, if one fits this card."""
+        name, cell = "recur backward" if backward else "recur", layer.cell
+        text = source.formula_source(trace(formula, integers), integers)
+        for plan in self.plans(layer, backward):
+            constants: Constants = {
+                "THREADS": 32 * plan.warps,
+                "BACKWARD": backward,
+                "SIZE": layer.size,
+                "GATES": cell.gates,
+                "GATE_SETS": cell.gate_sets,
+                "STATES": cell.states,
+                "SAVED": 0 if layer.saved is None else cell.saved,
+                "ROUNDED": layer.output.dtype == BFLOAT16,
+            }
+            constants |= {
+                key.upper(): getattr(plan, key)
+                for key in ("units", "split", "slices", "tiles", "chunks", "early", "pause")
+            }
+            kernel = self._kernel(name, "persistent.cu", constants, len(matrices), text, plan.shared_bytes)
+            kernel = replace(kernel, cluster=plan.split, cooperative=True)
+            if self.driver.resident_blocks(kernel) < plan.blocks:
+                continue
+            exchange = matrices[0]
+            with self.aside():
+                blocks = -(-len(exchange) * -(-exchange.shape[1] // 8) // 256)
+                self._start(
+                    "mark unwritten", "unwritten.cu", {"THREADS": 256}, blocks, [exchange], [], exchange.shape
+                )
+            share = plan.groups * plan.group_lanes
+            for first in range(0, layer.lanes, share):
+                numbers = layer.steps, layer.lanes, first, min(first + share, layer.lanes), plan.group_lanes
+                self._enqueue(name, kernel, plan.blocks, matrices, numbers, writes)
+            return True
+        return False
+
+    def _width(self, arrays: Sequence[Array], elements: int) -> int:
+        aligned = all(
+            self.driver.address(x) % (4 * x.itemsize) == 0
+            and (len(x) == 1 or x.strides[0] % (4 * x.itemsize) == 0)
+            for x in arrays
+            if x.shape[1] > 1
+        )
+        return 4 if aligned and elements >= self.wide_from and any(x.shape[1] > 1 for x in arrays) else 1
+
+    def _elementwise(
+        self,
+        name: str,
+        formula: Formula,
+        outputs: list[Array],
+        inputs: Sequence[Array],
+        constants: Constants,
+        blocks: int,
+        shape: tuple[int, int],
+    ) -> None:
+        integers = tuple(x.dtype == np.uint32 for x in inputs)
+        arrays = [*outputs, *inputs]
+        constants |= {
+            "OUTPUTS": len(outputs),
+            "ROUNDED": _bits([x.dtype == BFLOAT16 for x in arrays]),
+            "BROADCAST": _bits([x.shape[1] == 1 for x in arrays]),
+        }
+        text = source.formula_source(trace(formula, integers), integers)
+        self._start(name, "elementwise.cu", constants, blocks, outputs, inputs, shape, text)
+
+    def _kernel(
+        self,
+        name: str,
+        file: str,
+        constants: Constants,
+        matrices: int,
+        formula: str,
+        shared_bytes: int | None,
+    ) -> source.Kernel:
+        threads = int(constants["THREADS"])
+        symbol, text = source.assemble(file, name, constants | {"MATRICES": matrices}, formula)
+        return source.Kernel(symbol, text, threads, 4 * threads if shared_bytes is None else shared_bytes)
+
+    def _start(
+        self,
+        name: str,
+        file: str,
+        constants: Constants,
+        blocks: int,
+        writes: Sequence[Array],
+        reads: Sequence[Array],
+        numbers: Sequence[int],
+        formula: str = "",
+        shared_bytes: int | None = None,
+    ) -> None:
+        matrices = [*writes, *reads]
+        kernel = self._kernel(name, file, constants, len(matrices), formula, shared_bytes)
+        self._enqueue(name, kernel, blocks, matrices, numbers, writes)
+
+    def _enqueue(
+        self,
+        name: str,
+        kernel: source.Kernel,
+        blocks: int,
+        matrices: Sequence[Array],
+        numbers: Sequence[int],
+        writes: Sequence[Array],
+    ) -> None:
+        """Add a launch, with its `Arguments` (see common.cuh). A matrix that the kernel ignores is None."""
+        arguments = b""
+        for x in matrices:
+            assert x is None or x.shape[1] == 1 or x.strides[1] == x.itemsize
+            pitch = 0 if x is None or len(x) == 1 else x.strides[0] // x.itemsize
+            arguments += struct.pack("Qq", 0 if x is None else self.driver.address(x), pitch)
+        arguments += struct.pack("6i", *numbers, *[0] * (6 - len(numbers)))
+        present = [x for x in writes if x is not None], [x for x in matrices if x is not None]
+        self.launch(name, Work(self.driver.launcher(kernel, blocks, arguments), *present))

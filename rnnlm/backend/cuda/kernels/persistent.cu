@@ -1,0 +1,305 @@
+// A recurrent layer's whole window, forward or BACKWARD, in one launch, with the weights in registers.
+//
+// A block owns UNITS units of up to TILES tiles of 8 lanes. For each step and tile, its warps each multiply a
+// stretch of the operand (the last h, or the next step's gate gradients), the partial sums meet in shared
+// memory, and one thread for each (lane, unit) applies the cell's formula and publishes its part of the next
+// operand. There is no grid barrier: the operand starts out as 0xFFFF, and readers wait until it is not.
+// Tiles are independent, so one is multiplied while another's values cross the chip.
+//
+// The backward operand is GATES times longer. SPLIT blocks of a cluster can share it, each taking a stretch
+// for all the cluster's units and posting the sums to their owners.
+//
+// Numbers: steps, lanes, this launch's first lane, its end lane, lanes for each group of blocks.
+
+constexpr int DEPTH = BACKWARD ? GATES * SIZE : SIZE;
+constexpr int ROWS = BACKWARD ? UNITS * SPLIT : UNITS * GATES;  // forward, a unit's gates are neighbours
+constexpr int BANDS = (ROWS + 15) / 16, WARPS = THREADS / 32;
+constexpr int SUM_PITCH = BANDS * 16 + 4;  // keeps a warp's stores in different banks
+constexpr int SUMS = WARPS * 8 * SUM_PITCH;
+constexpr int CELL_THREADS = (8 * UNITS + 31) / 32 * 32;
+
+enum { EXCHANGE, WEIGHT, KEEP, SAVED_VALUES, OUTPUT, GATE_VALUES, BIASES, STATE = BIASES + GATE_SETS };
+
+// One warp's share of the product. Within a chunk of 32, a thread takes 8 neighbours of both factors:
+// not the order that the instruction names, but the same for both, and one wide load.
+struct Product {
+  unsigned weights[BANDS][CHUNKS][2][4];
+  uint4 operand[CHUNKS];
+  int first;  // along the depth
+
+  DEVICE Product(const Matrix& weight, int slice) {
+    first = (slice % SPLIT * WARPS + threadIdx.x / 32) * CHUNKS * 32 + threadIdx.x % 4 * 8;
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        unsigned pairs[2][4];
+        read_rows(weight, slice / SPLIT * SPLIT * UNITS, band * 16 + threadIdx.x % 32 / 4 * 2, first + chunk * 32, pairs);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) weights[band][chunk][i / 4][i % 4] = pairs[i % 2][i / 2];
+      }
+    }
+  }
+
+  // Eight values from `depth` on, of this row and the next.
+  static DEVICE void read_rows(const Matrix& weight, int first_unit, int row, int depth, unsigned (*pairs)[4]) {
+    if (BACKWARD) {
+      unsigned both[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const bool inside = row < ROWS && first_unit + row < SIZE && depth + i < DEPTH;
+        both[i] = inside ? *(const unsigned*)(weight.row<bfloat>(depth + i) + first_unit + row) : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pairs[0][i] = __byte_perm(both[2 * i], both[2 * i + 1], 0x5410);
+        pairs[1][i] = __byte_perm(both[2 * i], both[2 * i + 1], 0x7632);
+      }
+      return;
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int unit = first_unit + (row + r) / GATES, gate = (row + r) % GATES;
+      uint4 v = {};
+      if (row + r < ROWS && unit < SIZE && depth < DEPTH) v = *(const uint4*)(weight.row<bfloat>(gate * SIZE + unit) + depth);
+      pairs[r][0] = v.x, pairs[r][1] = v.y, pairs[r][2] = v.z, pairs[r][3] = v.w;
+    }
+  }
+
+  DEVICE void request(const bfloat* row, bool wanted) {
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      operand[chunk] = uint4{};
+      if (wanted && first + chunk * 32 < DEPTH) operand[chunk] = load_fresh(row + first + chunk * 32);
+    }
+  }
+
+  DEVICE bool arrived() const {
+    unsigned top = 0;
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk)
+      top = __vmaxu2(__vmaxu2(__vmaxu2(top, operand[chunk].x), operand[chunk].y), __vmaxu2(operand[chunk].z, operand[chunk].w));
+    return top < 0xFFFF0000 && (top & 0xFFFF) != 0xFFFF;
+  }
+
+  DEVICE void multiply(float* sums) const {
+    constexpr int CHAINS = BANDS > 2 ? 1 : 2;  // enough independent sums to hide the instruction's latency
+    float totals[BANDS][CHAINS][4] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) warp_product(totals[band][0], weights[band][chunk][0], operand[chunk].x, operand[chunk].y);
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band)
+        warp_product(totals[band][CHAINS - 1], weights[band][chunk][1], operand[chunk].z, operand[chunk].w);
+    }
+    float* own = sums + (threadIdx.x / 32 * 8 + threadIdx.x % 4 * 2) * SUM_PITCH + threadIdx.x % 32 / 4 * 2;
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+#pragma unroll
+      for (int lane = 0; lane < 2; ++lane) {
+        Group<float, 2> rows;
+#pragma unroll
+        for (int r = 0; r < 2; ++r)
+          rows.at[r] = CHAINS == 1 ? totals[band][0][lane + 2 * r] : totals[band][0][lane + 2 * r] + totals[band][CHAINS - 1][lane + 2 * r];
+        *(Group<float, 2>*)(own + lane * SUM_PITCH + band * 16) = rows;
+      }
+    }
+  }
+};
+
+template <int COUNT>
+DEVICE void add_warps(const float* sums, int lane, int row, float* totals) {
+  constexpr int WIDTH = COUNT % 4 == 0 ? 4 : 1;
+#pragma unroll
+  for (int warp = 0; warp < WARPS; ++warp) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i += WIDTH) {
+      const auto terms = *(const Group<float, WIDTH>*)(sums + (warp * 8 + lane) * SUM_PITCH + row + i);
+#pragma unroll
+      for (int j = 0; j < WIDTH; ++j) totals[i + j] = warp ? totals[i + j] + terms.at[j] : terms.at[j];
+    }
+  }
+}
+
+// One (lane, unit). `x` holds the formula's inputs, which are fetched a step ahead.
+#if BACKWARD
+
+struct Unit {
+  enum { KEEP_NEXT, D_OUTPUT, PRODUCT, D_STATE, KEPT = D_STATE + STATES, INPUTS = KEPT + SAVED };
+  const Matrix* m;
+  int steps, lanes, lane, unit;
+  float x[INPUTS];
+
+  DEVICE void begin() {
+#pragma unroll
+    for (int i = 0; i < KEPT; ++i) x[i] = 0;
+    fetch(steps - 1);
+    advance(-1);
+  }
+
+  DEVICE void fetch(int step) {
+    const int row = step * lanes + lane;
+    if (step + 1 < steps) x[KEEP_NEXT] = *m[KEEP].row<float>(row + lanes);
+    x[D_OUTPUT] = m[OUTPUT].row<float>(row)[unit];
+#pragma unroll
+    for (int i = 0; i < SAVED; ++i) x[KEPT + i] = m[SAVED_VALUES].row<float>(row)[i * SIZE + unit];
+  }
+
+  DEVICE void advance(int round) {
+    const int step = steps - 2 - round, row = step * lanes + lane;
+    float y[STATES + GATE_SETS * GATES];
+    traced::formula(x, y);
+#pragma unroll
+    for (int gate = 0; gate < GATES; ++gate)
+      store_fresh(m[EXCHANGE].row<bfloat>(row) + gate * SIZE + unit, narrow(y[STATES + (GATE_SETS - 1) * GATES + gate]));
+#pragma unroll
+    for (int gate = 0; gate < (GATE_SETS - 1) * GATES; ++gate) put(m[GATE_VALUES], true, row, gate * SIZE + unit, y[STATES + gate]);
+#pragma unroll
+    for (int i = 0; i < STATES; ++i) x[D_STATE + i] = y[i];
+    if (step) fetch(step - 1);
+  }
+
+  DEVICE void end() {}
+};
+
+#else
+
+struct Unit {
+  enum { KEEP_NOW, KEEP_NEXT, FROM_INPUT, PRODUCT = FROM_INPUT + GATES, BIAS = PRODUCT + GATES };
+  enum { CARRIED = BIAS + GATE_SETS * GATES, INPUTS = CARRIED + STATES };
+  const Matrix* m;
+  int steps, lanes, lane, unit;
+  float x[INPUTS];
+
+  DEVICE void begin() {
+#pragma unroll
+    for (int i = 0; i < GATE_SETS * GATES; ++i) x[BIAS + i] = m[BIASES + i / GATES].row<float>(0)[i % GATES * SIZE + unit];
+#pragma unroll
+    for (int i = 0; i < STATES; ++i) x[CARRIED + i] = m[STATE + i].row<float>(lane)[unit];
+    x[KEEP_NEXT] = *m[KEEP].row<float>(lane);
+    store_fresh(m[EXCHANGE].row<bfloat>(lane) + unit, __float_as_uint(x[KEEP_NEXT]) ? narrow(x[CARRIED]) : 0);
+    fetch(0);
+  }
+
+  DEVICE void fetch(int step) {
+    const int row = step * lanes + lane;
+    x[KEEP_NOW] = x[KEEP_NEXT];
+    if (step + 1 < steps) x[KEEP_NEXT] = *m[KEEP].row<float>(row + lanes);
+#pragma unroll
+    for (int gate = 0; gate < GATES; ++gate) x[FROM_INPUT + gate] = m[GATE_VALUES].row<float>(row)[gate * SIZE + unit];
+  }
+
+  DEVICE void advance(int step) {
+    const int row = step * lanes + lane;
+    float y[2 + STATES + SAVED];
+    traced::formula(x, y);
+    if (step + 1 < steps) store_fresh(m[EXCHANGE].row<bfloat>(row + lanes) + unit, narrow(y[1]));
+    put(m[OUTPUT], ROUNDED, row, unit, y[0]);
+#pragma unroll
+    for (int i = 0; i < SAVED; ++i) put(m[SAVED_VALUES], false, row, i * SIZE + unit, y[2 + STATES + i]);
+#pragma unroll
+    for (int i = 0; i < STATES; ++i) x[CARRIED + i] = y[2 + i];
+    if (step + 1 < steps) fetch(step + 1);
+  }
+
+  DEVICE void end() {
+#pragma unroll
+    for (int i = 0; i < STATES; ++i) put(m[STATE + i], false, lane, unit, x[CARRIED + i]);
+  }
+};
+
+#endif
+
+#if SPLIT > 1
+#define CLUSTER __cluster_dims__(SPLIT, 1, 1)
+
+// A letter is a sum and its round in one word, so it needs no fence. No block gets two rounds ahead of another.
+struct Mail {
+  static constexpr int BOX = 8 * UNITS, LETTERS = 2 * TILES * SPLIT * BOX;
+  Bits* letters;
+
+  DEVICE Bits* box(int round, int tile, int sender) const { return letters + ((round % 2 * TILES + tile) * SPLIT + sender) * BOX; }
+
+  DEVICE void post(const float* sums, int round, int tile, int rank) const {
+    for (int i = threadIdx.x; i < 8 * ROWS; i += THREADS) {
+      const int lane = i / ROWS, row = i % ROWS;
+      float total;
+      add_warps<1>(sums, lane, row, &total);
+      store_in_block(row / UNITS, box(round, tile, rank) + lane * UNITS + row % UNITS, Bits(round + 1) << 32 | __float_as_uint(total));
+    }
+  }
+
+  DEVICE float collect(int round, int tile, int place) const {
+    for (unsigned turns = 0;; keep_waiting(turns)) {
+      float total = 0;
+      bool complete = true;
+#pragma unroll
+      for (int sender = 0; sender < SPLIT; ++sender) {
+        const Bits letter = *(volatile Bits*)(box(round, tile, sender) + place);
+        complete &= unsigned(letter >> 32) == unsigned(round + 1);
+        total += __uint_as_float(unsigned(letter));
+      }
+      if (complete) return total;
+    }
+  }
+};
+#else
+#define CLUSTER
+#endif
+
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, 1) NAME(const __grid_constant__ Arguments args) {
+  const int steps = args.numbers[0], lanes = args.numbers[1], slice = blockIdx.x % SLICES;
+  const int first_lane = args.numbers[2] + blockIdx.x / SLICES * args.numbers[4];
+  const int end_lane = min(args.numbers[3], first_lane + args.numbers[4]);
+  const int rounds = BACKWARD ? steps - 1 : steps;
+  float* sums = (float*)shared_memory();
+
+  const int own_tile = threadIdx.x / CELL_THREADS, place = threadIdx.x % CELL_THREADS;
+  Unit unit = {args.matrices, steps, lanes, first_lane + own_tile * 8 + place / UNITS, slice * UNITS + place % UNITS};
+  const bool active = own_tile < TILES && place < 8 * UNITS && unit.lane < end_lane && unit.unit < SIZE;
+  Product product(args.matrices[WEIGHT], slice);
+  if (active) unit.begin();
+#if SPLIT > 1
+  const Mail mail = {(Bits*)(sums + 2 * SUMS)};
+  for (int i = threadIdx.x; i < Mail::LETTERS; i += THREADS) mail.letters[i] = 0;
+  cluster_barrier();
+#endif
+
+  const auto request = [&](int round, int tile) {
+    const int step = BACKWARD ? steps - 1 - round : round, lane = first_lane + tile * 8 + threadIdx.x % 32 / 4;
+    product.request(args.matrices[EXCHANGE].row<bfloat>(step * lanes + lane), lane < end_lane && round < rounds);
+  };
+  if (EARLY) request(0, 0);
+  int turn = 0;  // alternate halves of `sums`, so that one barrier a tile is enough
+#pragma unroll 1
+  for (int round = 0; round < rounds; ++round) {
+#pragma unroll 1
+    for (int tile = 0; tile < TILES; ++tile, turn ^= 1) {
+      if (!EARLY) request(round, tile);
+      for (unsigned turns = 0; !product.arrived(); keep_waiting(turns)) request(round, tile);
+      __syncwarp();
+      product.multiply(sums + turn * SUMS);
+      if (EARLY) request(tile + 1 < TILES ? round : round + 1, tile + 1 < TILES ? tile + 1 : 0);
+      __syncthreads();
+#if SPLIT > 1
+      mail.post(sums + turn * SUMS, round, tile, slice % SPLIT);
+      __syncwarp();
+#endif
+      if (active && tile == own_tile) {
+#if SPLIT > 1
+        unit.x[Unit::PRODUCT] = mail.collect(round, tile, place);
+#else
+        constexpr int COUNT = BACKWARD ? 1 : GATES;
+        add_warps<COUNT>(sums + turn * SUMS, place / UNITS, place % UNITS * COUNT, unit.x + Unit::PRODUCT);
+#endif
+        unit.advance(round);
+      }
+      if (PAUSE) __syncthreads();
+    }
+  }
+  if (active) unit.end();
+#if SPLIT > 1
+  cluster_barrier();  // a block's shared memory must outlive the letters sent to it
+#endif
+}

@@ -1,0 +1,113 @@
+"""Ways to spread a recurrent layer over a GPU's multiprocessors, for kernels/persistent.cu."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from rnnlm.backend.plain import round_up
+
+# Microseconds for one step of the product-and-formula path, to which a plan's estimate is compared.
+STEPWISE_COST = 7.0
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Plan:
+    size: int
+    gates: int
+    lanes: int
+    backward: bool
+    units: int  # for each block
+    warps: int
+    split: int  # blocks in a cluster, which share the depth
+    groups: int  # copies of the weights, each with its own lanes
+    launches: int  # one after another, each with its own lanes
+    early: bool = False
+    pause: bool = False
+
+    @property
+    def slices(self) -> int:
+        return round_up(_ceil(self.size, self.units), self.split)
+
+    @property
+    def blocks(self) -> int:
+        return self.slices * self.groups
+
+    @property
+    def group_lanes(self) -> int:
+        return _ceil(self.lanes, self.groups * self.launches)
+
+    @property
+    def tiles(self) -> int:
+        return _ceil(self.group_lanes, 8)
+
+    @property
+    def rows(self) -> int:
+        return self.units * (self.split if self.backward else self.gates)
+
+    @property
+    def bands(self) -> int:
+        return _ceil(self.rows, 16)
+
+    @property
+    def block_chunks(self) -> int:
+        return _ceil(self.size * (self.gates if self.backward else 1), 32 * self.split)
+
+    @property
+    def chunks(self) -> int:
+        return _ceil(self.block_chunks, self.warps)
+
+    @property
+    def shared_bytes(self) -> int:
+        sums = 2 * self.warps * 8 * (self.bands * 16 + 4) * 4
+        return sums + (2 * self.tiles * self.split * 8 * self.units * 8 if self.split > 1 else 0)
+
+    def fits(self, multiprocessors: int) -> bool:
+        registers = (8 * self.bands + 4) * self.chunks + 4 * self.bands + 44
+        return (
+            self.blocks <= multiprocessors
+            and self.tiles * _ceil(self.units, 4) <= self.warps
+            and registers <= min(255, 2048 // round_up(self.warps, 4))
+            and self.shared_bytes <= 96 * 1024
+            and self.group_lanes * (self.groups * self.launches - 1) < self.lanes
+        )
+
+    @property
+    def cost(self) -> float:
+        """Microseconds a step, roughly."""
+        kilobytes = self.block_chunks * 64 * min(8, self.group_lanes) / 1024
+        tile = 0.25 + 0.012 * kilobytes + 0.002 * self.bands * self.chunks * round_up(self.warps, 4)
+        tile += 0.25 * (self.split > 1) + 0.005 * self.warps
+        return self.launches * max(0.7 + tile, self.tiles * tile) + 0.001 * self.blocks
+
+
+@functools.cache
+def plans(
+    size: int, gates: int, lanes: int, backward: bool, multiprocessors: int, clusters: bool
+) -> list[Plan]:
+    """Those that fit and beat the step-by-step path, the most promising first."""
+    splits = (1, 2, 4) if backward and clusters else (1,)
+    tiles = _ceil(lanes, 8)
+    found = []
+    for units, warps, split, launches in itertools.product(
+        range(4, 65, 4), (4, 8, 12, 16), splits, (1, 2, 3)
+    ):
+        for groups in range(1, min(tiles, multiprocessors // _ceil(size, units)) + 1):
+            plan = Plan(
+                size,
+                gates,
+                lanes,
+                backward,
+                units,
+                warps,
+                split,
+                groups,
+                launches,
+                early=groups * launches < tiles,
+            )
+            if plan.fits(multiprocessors) and plan.cost < STEPWISE_COST:
+                found.append(plan)
+    return sorted(found, key=lambda plan: plan.cost) if size > 1 else []

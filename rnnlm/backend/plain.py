@@ -1,0 +1,257 @@
+"""The operations that layers are written in, as ordinary array code for NumPy and CuPy.
+
+This is the oracle for the tuned back ends, which subclass it. An operation does not compute: it adds a
+launch to the program being recorded. Arrays are two-dimensional, and integers are uint32.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rnnlm.backend import recurrence
+from rnnlm.backend.formula import Formula, as_tuple, same
+from rnnlm.backend.program import Array, Launch, Program
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The buffers of a softmax over each row of `logits` + `bias`."""
+
+    logits: Array  # [N, V]
+    bias: Array  # [1, V]
+    targets: Array  # [N, 1]
+    logprob: Array  # [N, 1], out: ln P(target)
+    band: Array | None = None  # [N, 2]: only columns from band[n, 0] up to band[n, 1] take part in row n
+    weights: Array | None = None  # [N, 1]: each row's share of the loss
+    gradient: Array | None = None  # [N, V], out: weight * (P - one-hot target). May be `logits` itself
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def as_list(arrays: Array | Sequence[Array]) -> list[Array]:
+    return list(arrays) if isinstance(arrays, list | tuple) else [arrays]
+
+
+class Backend:
+    row_alignment = 1  # in elements
+    logits_per_chunk = 2**25
+    asynchronous = False  # whether `Program.run` returns before the work is done
+
+    def __init__(self, precision: str = "float32", xp: Any = np) -> None:
+        self.precision = precision
+        self.xp = xp
+        self.real: Any = np.float64 if precision == "float64" else np.float32
+        self.operand_type: Any = self.real
+        self.description = f"plain {xp.__name__}"
+        self._program = Program()
+        self._context = Launch(None, "", "", None, 0)
+        self._branches = 0
+        self._constants: dict[tuple[Any, ...], Array] = {}
+
+    # Memory. These act at once.
+
+    def pitch(self, columns: int) -> int:
+        """The distance between rows. What lies beyond the columns stays zero."""
+        return columns if columns == 1 else round_up(columns, self.row_alignment)
+
+    def extent(self, rows: int, columns: int) -> int:
+        """The elements that a matrix takes up, padding included."""
+        return round_up(rows * self.pitch(columns), self.row_alignment)
+
+    def allocate(self, elements: int, dtype: Any) -> Array:
+        return self.xp.zeros(elements, dtype)
+
+    def carve(self, memory: Array, rows: int, columns: int) -> Array:
+        pitch = self.pitch(columns)
+        return memory[: rows * pitch].reshape(rows, pitch)[:, :columns]
+
+    def zeros(self, rows: int, columns: int, dtype: Any = None) -> Array:
+        return self.carve(self.allocate(self.extent(rows, columns), dtype or self.real), rows, columns)
+
+    def array(self, values: np.ndarray, dtype: Any = None) -> Array:
+        array = self.zeros(values.shape[0], values.shape[1], dtype)
+        self.upload(array, values)
+        return array
+
+    def constant(self, value: float, dtype: Any = None) -> Array:
+        if (value, dtype) not in self._constants:
+            self._constants[value, dtype] = self.array(np.array([[value]]), dtype)
+        return self._constants[value, dtype]
+
+    def upload(self, array: Array, values: np.ndarray | float) -> None:
+        array[...] = self.xp.asarray(np.asarray(values, array.dtype))
+
+    def download(self, array: Array) -> np.ndarray:
+        return array.copy() if self.xp is np else array.get()
+
+    def channel(self, staging: np.ndarray) -> tuple[Array, Callable[[], None]]:
+        """Return the device's copy of `staging`, and a function that brings it up to date."""
+        if self.xp is np:
+            return staging, lambda: None
+        received = self.allocate(staging.size, staging.dtype)
+        return received, lambda: self.upload(received, staging)
+
+    def synchronize(self) -> None:
+        """Wait for all that has been run."""
+
+    def memory_bytes(self) -> int | None:
+        """The most memory that a model could use here, if known."""
+        return None
+
+    def verify(self, subject: object, compute: Callable[["Backend"], Mapping[str, np.ndarray]]) -> None:
+        """On hardware that our tests may never have seen: fail unless `compute` agrees with the oracle.
+
+        `subject` says what is computed, so that a pass can be remembered.
+        """
+
+    # Recording.
+
+    def new_program(self) -> Program:
+        return Program()
+
+    @contextmanager
+    def record(self) -> Iterator[Program]:
+        outer = self._program, self._context
+        self._program, self._context = self.new_program(), Launch(None, "", "", None, 0)
+        try:
+            yield self._program
+        finally:
+            self._program, self._context = outer
+
+    @contextmanager
+    def _marking(self, **marks: Any) -> Iterator[None]:
+        outer, self._context = self._context, replace(self._context, **marks)
+        try:
+            yield
+        finally:
+            self._context = outer
+
+    def section(self, name: str) -> AbstractContextManager[None]:
+        """Name the operations within, for the timers."""
+        return self._marking(section=name)
+
+    def only_with(self, option: str) -> AbstractContextManager[None]:
+        """The operations within run only when `Program.run` is given this option."""
+        return self._marking(option=option)
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Hint that nothing waits for the operations within just yet. It never changes a result."""
+        self._branches += 1
+        return self._marking(branch=self._branches)
+
+    def launch(self, name: str, work: Any) -> None:
+        self._program.launches.append(replace(self._context, name=name, work=work))
+
+    # Operations.
+
+    def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
+        """outputs = formula(inputs). Inputs broadcast, and may be outputs too."""
+
+        def work() -> None:
+            results = [self.xp.array(result) for result in as_tuple(formula(*inputs))]
+            for output, result in zip(as_list(outputs), results, strict=True):
+                output[...] = result
+
+        self.launch(formula.__name__, work)
+
+    def sum(self, formula: Formula, axis: int, out: Array, *inputs: Array, accumulate: bool = False) -> None:
+        """out = formula(inputs), summed along an axis."""
+        self._store(
+            f"sum {formula.__name__}", out, lambda: formula(*inputs).sum(axis, keepdims=True), accumulate
+        )
+
+    def operand(self, x: Array) -> Array:
+        """Return x in the form that `matmul` takes."""
+        if x.dtype == self.operand_type:
+            return x
+        rounded = self.zeros(x.shape[0], x.shape[1], self.operand_type)
+        self.map(same, rounded, x)
+        return rounded
+
+    def pack(self, b: Array) -> Any:
+        """Return a right-hand operand in the layout that is quickest for many products."""
+        return b
+
+    def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
+        """out = a @ b. Operands are whole rows of arrays from `zeros`, or their transposes."""
+        self._store("matmul", out, lambda: self._rounded(a) @ self._rounded(b), accumulate)
+
+    def gather(self, out: Array, table: Array, ids: Array) -> None:
+        """out[n] = table[ids[n]], of one type."""
+        self._store("gather", out, lambda: table[ids[:, 0]], accumulate=False)
+
+    def scatter(self, table: Array, ids: Array, rows: Array, accumulate: bool = False) -> None:
+        """table[id] = the sum of the rows with that id. The table's other rows are left alone."""
+
+        def work() -> None:
+            if not accumulate:
+                table[ids[:, 0]] = 0
+            self.xp.add.at(table, ids[:, 0], rows)
+
+        self.launch("scatter", work)
+
+    def softmax(self, job: Softmax) -> None:
+        xp = self.xp
+
+        def work() -> None:
+            rows, targets = xp.arange(len(job.logits)), job.targets[:, 0]
+            scores = job.logits + job.bias
+            if job.band is not None:
+                columns = xp.arange(scores.shape[1])
+                scores[(columns < job.band[:, :1]) | (columns >= job.band[:, 1:])] = -np.inf
+            scores -= scores.max(axis=1, keepdims=True)
+            odds = xp.exp(scores)
+            total = odds.sum(axis=1, keepdims=True)
+            job.logprob[...] = scores[rows, targets][:, None] - xp.log(total)
+            if job.gradient is not None:
+                odds /= total
+                odds[rows, targets] -= 1
+                job.gradient[...] = odds * job.weights
+
+        self.launch("softmax", work)
+
+    def band_logits(self, logits: Array, x: Array, weight: Array, band: Array) -> None:
+        """logits = x @ weight.T, at least within each row's band."""
+        self.matmul(logits, x, weight.T)
+
+    def logits_backward(
+        self,
+        job: Softmax,
+        x: Array,
+        weight: Array,
+        gradients: tuple[Array, Array, Array],
+        accumulate: tuple[bool, bool],
+    ) -> None:
+        """From a softmax's gradient to those of x, the weight and the bias; the last two may accumulate."""
+        assert job.gradient is not None
+        d_x, d_weight, d_bias = gradients
+        self.matmul(d_x, job.gradient, weight)
+        with self.aside():
+            self.matmul(d_weight, job.gradient.T, x, accumulate[0])
+        with self.aside():
+            self.sum(same, 0, d_bias, job.gradient, accumulate=accumulate[1])
+
+    def recur(self, layer: recurrence.Recurrence, transposed_weight: Any) -> None:
+        """Run a cell over a window. `transposed_weight` is `pack(layer.weight.T)`."""
+        recurrence.forward_by_steps(self, layer, transposed_weight)
+
+    def recur_backward(self, layer: recurrence.Recurrence, d_output: Array, d_gates: list[Array]) -> None:
+        """Fill the gradient, an operand [N, G H], of each of the cell's sets of gates."""
+        recurrence.backward_by_steps(self, layer, d_output, d_gates)
+
+    def _store(self, name: str, out: Array, compute: Callable[[], Array], accumulate: bool) -> None:
+        def work() -> None:
+            out[...] = out + compute() if accumulate else compute()
+
+        self.launch(name, work)
+
+    def _rounded(self, x: Array) -> Array:
+        if self.precision != "bfloat16":
+            return x
+        bits = self.xp.ascontiguousarray(x).view(np.uint32)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).view(np.float32)

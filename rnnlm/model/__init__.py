@@ -1,0 +1,1 @@
+"""The layer graph, its layers and the model file."""

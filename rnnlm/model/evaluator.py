@@ -1,0 +1,40 @@
+"""Log probabilities under weights that stay as they are."""
+
+import numpy as np
+
+from rnnlm.backend.plain import Backend
+from rnnlm.model.graph import Graph
+from rnnlm.model.layer import Phase, Shape
+from rnnlm.model.network import Network, trial_planes, trial_shape
+from rnnlm.model.parameters import Weights, initial_values
+
+
+class Evaluator:
+    """Scores windows of one shape, carrying the state from each to the next."""
+
+    def __init__(self, graph: Graph, weights: Weights, shape: Shape, phase: Phase = Phase.TEST) -> None:
+        self.network = Network(graph, weights, phase, shape)
+        with weights.backend.record() as self.program:
+            self.network.record_loss()
+
+    def logprobs(self, planes: np.ndarray) -> np.ndarray:
+        """ln P of each target, [T, B]. Under padding it means nothing."""
+        network = self.network
+        network.planes[...] = planes
+        network.feed.send()
+        self.program.run()
+        return network.window.backend.download(network.window.logprob).reshape(planes.shape[1:])
+
+    def verify(self) -> None:
+        """Check this model's kernels against the plain path, where the back end asks for that."""
+        graph, shape = self.network.graph, trial_shape(self.network.window.shape)
+
+        def one_window(backend: Backend) -> dict[str, np.ndarray]:
+            weights = Weights(backend, graph.tensors)
+            weights.upload(initial_values(graph.tensors, seed=0))
+            trial = Evaluator(graph, weights, shape)
+            logprobs = trial.logprobs(trial_planes(shape, graph.output.size))
+            states = {name: backend.download(state) for name, state in trial.network.window.state.items()}
+            return states | {"the log probability": logprobs}
+
+        self.network.window.backend.verify((graph.configs, graph.output.size, shape), one_window)

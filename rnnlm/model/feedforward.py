@@ -1,0 +1,193 @@
+"""Layers without state: embedding, linear, concat, add and layer norm."""
+
+import itertools
+from collections.abc import Sequence
+
+from rnnlm.backend.formula import Value, add, multiply, same, sqrt
+from rnnlm.backend.program import Array
+from rnnlm.config import LayerConfig
+from rnnlm.errors import InputError
+from rnnlm.model.dropout import dropper
+from rnnlm.model.layer import Backward, Layer, Lexicon, Phase, Window
+from rnnlm.model.parameters import Tensor
+
+EMBEDDING_SPREAD = 0.1
+NORM_EPSILON = 1e-5
+
+
+class Embedding(Layer):
+    keys = ("size", "word_dropout")
+    required_keys = ("size",)
+    tied = False  # set by the graph
+
+    def tensors(self) -> dict[str, Tensor]:
+        shape = len(self.lexicon), self.size
+        return {f"{self.name}.weight": Tensor(shape, EMBEDDING_SPREAD, lookup_only=not self.tied)}
+
+    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+        name = f"{self.name}.weight"
+        output = window.zeros(self.size)
+        window.backend.gather(output, window.weights[name], window.words)
+        dropping = window.phase is Phase.TRAIN and self.config.word_dropout > 0
+        if dropping:
+            drop = dropper(window, self.name, self.config.word_dropout, window.words, 1)
+            drop(output, output)
+
+        def backward(d_output: Array) -> list[Array]:
+            if dropping:
+                d_output = drop(window.zeros(self.size), d_output)
+            window.add_gradient_rows(name, window.words, d_output)
+            return []
+
+        return output, backward
+
+
+def project(window: Window, weight: str, x: Array) -> tuple[Array, Backward]:
+    """x @ weight.T, for the named weight."""
+    backend = window.backend
+    x = backend.operand(x)
+    output = window.zeros(window.weights[weight].shape[0])
+    backend.matmul(output, x, window.transposed(weight))
+
+    def backward(d_output: Array) -> list[Array]:
+        d_output, d_x = backend.operand(d_output), window.zeros(x.shape[1])
+        backend.matmul(d_x, d_output, window.weights.operands[weight])
+        with backend.aside():
+            d_weight, accumulate = window.gradient(weight)
+            backend.matmul(d_weight, d_output.T, x, accumulate)
+        return [d_x]
+
+    return output, backward
+
+
+def sum_into_gradient(window: Window, name: str, *factors: Array) -> None:
+    """A vector's gradient: one factor, or the product of two, summed over the window."""
+    with window.backend.aside():
+        gradient, accumulate = window.gradient(name)
+        window.backend.sum(
+            same if len(factors) == 1 else multiply, 0, gradient, *factors, accumulate=accumulate
+        )
+
+
+class Linear(Layer):
+    keys = ("size", "bias")
+    required_keys = ("size",)
+    multiplies_input = True
+
+    def tensors(self) -> dict[str, Tensor]:
+        weight = {
+            f"{self.name}.weight": Tensor((self.size, self.input_sizes[0]), self.input_sizes[0] ** -0.5)
+        }
+        return weight | {f"{self.name}.bias": Tensor((self.size,))} if self.config.bias else weight
+
+    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+        output, project_backward = project(window, f"{self.name}.weight", inputs[0])
+        if not self.config.bias:
+            return output, project_backward
+        window.backend.map(add, output, output, window.weights[f"{self.name}.bias"])
+
+        def backward(d_output: Array) -> list[Array]:
+            sum_into_gradient(window, f"{self.name}.bias", d_output)
+            return project_backward(d_output)
+
+        return output, backward
+
+
+class Concat(Layer):
+    many_inputs = True
+
+    def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
+        super().__init__(config, input_sizes, lexicon)
+        self.size = sum(input_sizes)
+
+    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+        output = self.new_output(window)
+        spans = [
+            slice(*ends) for ends in itertools.pairwise(itertools.accumulate(self.input_sizes, initial=0))
+        ]
+        for span, x in zip(spans, inputs, strict=True):
+            window.backend.map(same, output[:, span], x)
+
+        def backward(d_output: Array) -> list[Array]:
+            d_inputs = [window.zeros(size) for size in self.input_sizes]
+            for span, d_x in zip(spans, d_inputs, strict=True):
+                window.backend.map(same, d_x, d_output[:, span])
+            return d_inputs
+
+        return output, backward
+
+
+def total(*terms: Value) -> Value:
+    return sum(terms[1:], terms[0])
+
+
+class Add(Layer):
+    many_inputs = True
+
+    def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
+        super().__init__(config, input_sizes, lexicon)
+        if len(set(input_sizes)) > 1:
+            raise InputError(f"layer '{self.name}' adds inputs of different sizes: {list(input_sizes)}")
+
+    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+        output = self.new_output(window)
+        window.backend.map(total, output, *inputs)
+        return output, lambda d_output: [d_output] * len(inputs)
+
+
+def _squared_deviation(x: Value, mean: Value, share: Value) -> Value:
+    deviation = x - mean
+    return deviation * deviation * share
+
+
+def _normalise(x: Value, mean: Value, variance: Value, gain: Value, bias: Value) -> tuple[Value, Value]:
+    normal = (x - mean) * (1 / sqrt(variance + NORM_EPSILON))
+    return normal * gain + bias, normal
+
+
+def _product(a: Value, b: Value, c: Value) -> Value:
+    return a * b * c
+
+
+def _normalise_backward(
+    d_y: Value,
+    gain: Value,
+    normal: Value,
+    along_ones: Value,
+    along_normal: Value,
+    variance: Value,
+    share: Value,
+) -> Value:
+    return (d_y * gain - (along_ones + normal * along_normal) * share) * (1 / sqrt(variance + NORM_EPSILON))
+
+
+class LayerNorm(Layer):
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{self.name}.weight": Tensor((self.size,), centre=1.0),
+            f"{self.name}.bias": Tensor((self.size,)),
+        }
+
+    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+        (x,) = inputs
+        backend = window.backend
+        gain, bias = window.weights[f"{self.name}.weight"], window.weights[f"{self.name}.bias"]
+        share = backend.constant(1 / self.size)
+        mean, variance = window.zeros(1), window.zeros(1)
+        output, normal = self.new_output(window), window.zeros(self.size)
+        backend.sum(multiply, 1, mean, x, share)
+        backend.sum(_squared_deviation, 1, variance, x, mean, share)
+        backend.map(_normalise, [output, normal], x, mean, variance, gain, bias)
+
+        def backward(d_output: Array) -> list[Array]:
+            along_ones, along_normal, d_x = window.zeros(1), window.zeros(1), window.zeros(self.size)
+            backend.sum(multiply, 1, along_ones, d_output, gain)
+            backend.sum(_product, 1, along_normal, d_output, gain, normal)
+            backend.map(
+                _normalise_backward, d_x, d_output, gain, normal, along_ones, along_normal, variance, share
+            )
+            sum_into_gradient(window, f"{self.name}.weight", d_output, normal)
+            sum_into_gradient(window, f"{self.name}.bias", d_output)
+            return [d_x]
+
+        return output, backward

@@ -1,0 +1,187 @@
+"""From a config to a checked, ordered graph of layers."""
+
+import graphlib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+
+from rnnlm.config import LayerConfig, ModelConfig
+from rnnlm.errors import InputError
+from rnnlm.model.cells import CELLS
+from rnnlm.model.dropout import Dropout, Penalty
+from rnnlm.model.feedforward import Add, Concat, Embedding, LayerNorm, Linear
+from rnnlm.model.layer import Layer, Lexicon
+from rnnlm.model.outputs import ClassOutput, Output, SampledOutput
+from rnnlm.model.parameters import Tensor
+from rnnlm.model.recurrent import Recurrent
+
+WORDS = "words"
+LAYER_TYPES: dict[str, type[Layer]] = {
+    "embedding": Embedding,
+    "linear": Linear,
+    "dropout": Dropout,
+    "concat": Concat,
+    "add": Add,
+    "layer_norm": LayerNorm,
+    "penalty": Penalty,
+    "softmax": Output,
+    "class": ClassOutput,
+    "sampled": SampledOutput,
+} | dict.fromkeys(CELLS, Recurrent)
+
+
+def layer_configs(model: ModelConfig) -> tuple[LayerConfig, ...]:
+    """The layers that a config names, or else those that its shorthand stands for."""
+    if model.layers is not None:
+        return model.layers
+    layers: list[LayerConfig] = []
+
+    def stack(name: str, kind: Any, **keys: Any) -> None:
+        layers.append(
+            LayerConfig(name=name, type=kind, inputs=(layers[-1].name if layers else WORDS,), **keys)
+        )
+
+    def drop(name: str, rate: float | None) -> None:
+        if rate := model.dropout if rate is None else rate:
+            stack(f"{name}_dropout", "dropout", rate=rate, locked=model.locked_dropout)
+
+    stack("embedding", "embedding", size=model.embedding, word_dropout=model.word_dropout)
+    if model.layer_norm:
+        stack("embedding_norm", "layer_norm")
+    drop("embedding", model.input_dropout)
+    sizes = (model.hidden,) if isinstance(model.hidden, int) else model.hidden
+    for index, size in enumerate(sizes):
+        last = index + 1 == len(sizes)
+        stack(f"rnn{index}", model.cell, size=size, weight_dropout=model.weight_dropout)
+        if last and model.tar:
+            stack("tar", "penalty", tar=model.tar)
+        drop(f"rnn{index}", model.output_dropout if last else None)
+    if model.ar:
+        stack("ar", "penalty", ar=model.ar)
+    if model.tied and sizes[-1] != model.embedding:
+        stack("projection", "linear", size=model.embedding, bias=False)
+    if model.layer_norm:
+        stack("output_norm", "layer_norm")
+    extras = {"class": {"classes": model.classes}, "sampled": {"samples": model.samples}}.get(
+        model.output, {}
+    )
+    stack("output", model.output, tied=model.tied, **extras)
+    return tuple(layers)
+
+
+def class_count(model: ModelConfig) -> int | None:
+    """How many word classes the vocabulary should have, if the output needs any."""
+    layers = layer_configs(model)
+    return layers[-1].classes if layers and layers[-1].type == "class" else None
+
+
+class Graph:
+    """Layers in an order that runs, the output last. `configs` rebuilds the same graph."""
+
+    def __init__(self, configs: Sequence[LayerConfig], lexicon: Lexicon) -> None:
+        self.layers: dict[str, Layer] = {}
+        *body, last = _ordered(configs)
+        for config in body:
+            self._add(config, lexicon)
+        output = self._add(self._tie(last, lexicon) if last.tied else last, lexicon)
+        assert isinstance(output, Output)
+        self.output = output
+        for name, layer in self.layers.items():
+            readers = [reader for reader in self.layers.values() if name in reader.config.inputs]
+            layer.only_multiplied = all(reader.multiplies_input for reader in readers)
+        self.tensors = {
+            name: tensor for layer in self.layers.values() for name, tensor in layer.tensors().items()
+        }
+
+    @property
+    def configs(self) -> tuple[LayerConfig, ...]:
+        return tuple(layer.config for layer in self.layers.values())
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+    def starting_tensors(self, init_range: float | None) -> dict[str, Tensor]:
+        """The tensors, all but layer norm's drawn from ±init_range when that is given."""
+        if init_range is None:
+            return self.tensors
+        return {
+            name: tensor if isinstance(layer, LayerNorm) else replace(tensor, spread=init_range, centre=0.0)
+            for layer in self.layers.values()
+            for name, tensor in layer.tensors().items()
+        }
+
+    def _add(self, config: LayerConfig, lexicon: Lexicon) -> Layer:
+        sizes = [len(lexicon) if name == WORDS else self.layers[name].size for name in config.inputs]
+        self.layers[config.name] = LAYER_TYPES[config.type](config, sizes, lexicon)
+        return self.layers[config.name]
+
+    def _tie(self, output: LayerConfig, lexicon: Lexicon) -> LayerConfig:
+        """Name the embedding that the output shares, and project to its size if need be."""
+        embeddings = [
+            layer
+            for layer in self.layers.values()
+            if isinstance(layer, Embedding) and output.tied in (True, layer.name)
+        ]
+        if len(embeddings) != 1:
+            raise InputError(f"layer '{output.name}': tied must be the name of one embedding layer")
+        (embedding,) = embeddings
+        embedding.tied = True
+        inputs = output.inputs
+        if self.layers[inputs[0]].size != embedding.size:
+            if "projection" in (*self.layers, output.name):
+                raise InputError(
+                    f"layer '{output.name}' is tied, so its input must have size {embedding.size}"
+                )
+            projection = LayerConfig(
+                name="projection", type="linear", inputs=inputs, size=embedding.size, bias=False
+            )
+            inputs = (self._add(projection, lexicon).name,)
+        return structs.replace(output, tied=embedding.name, inputs=inputs)
+
+
+def _ordered(configs: Sequence[LayerConfig]) -> list[LayerConfig]:
+    by_name: dict[str, LayerConfig] = {}
+    for config in configs:
+        if config.name in by_name or config.name == WORDS:
+            raise InputError(f"model.layers: the name '{config.name}' is already taken")
+        by_name[config.name] = config
+    if not configs or not issubclass(LAYER_TYPES[configs[-1].type], Output):
+        raise InputError("model.layers: the last layer must be a softmax, class or sampled output")
+    read = {name for config in configs for name in config.inputs}
+    for config in configs:
+        _check_keys(config)
+        _check_inputs(config, by_name)
+    for config in configs[:-1]:
+        if issubclass(LAYER_TYPES[config.type], Output):
+            raise InputError(f"layer '{config.name}': only the last layer can be an output")
+        if config.name not in read:
+            raise InputError(f"layer '{config.name}' is not the input of any layer")
+    try:
+        order = graphlib.TopologicalSorter({config.name: config.inputs for config in configs}).static_order()
+        return [by_name[name] for name in order if name != WORDS]
+    except graphlib.CycleError as error:
+        raise InputError(f"model.layers has a cycle: {' -> '.join(error.args[1])}") from error
+
+
+def _check_keys(config: LayerConfig) -> None:
+    kind = LAYER_TYPES[config.type]
+    for key in structs.fields(config):
+        given = getattr(config, key.name) != key.default
+        if given and not key.required and key.name not in kind.keys:
+            raise InputError(f"layer '{config.name}': type {config.type} takes no '{key.name}'")
+        if not given and key.name in kind.required_keys:
+            raise InputError(f"layer '{config.name}': type {config.type} needs '{key.name}'")
+
+
+def _check_inputs(config: LayerConfig, by_name: dict[str, LayerConfig]) -> None:
+    if not config.inputs or (len(config.inputs) > 1 and not LAYER_TYPES[config.type].many_inputs):
+        raise InputError(f"layer '{config.name}': type {config.type} cannot have {len(config.inputs)} inputs")
+    for name in config.inputs:
+        if name != WORDS and name not in by_name:
+            raise InputError(f"layer '{config.name}': there is no layer '{name}' to read")
+        if (name == WORDS) != (config.type == "embedding"):
+            raise InputError(f"layer '{config.name}': embedding layers read '{WORDS}', and no others do")

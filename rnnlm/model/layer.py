@@ -1,0 +1,112 @@
+"""What a layer is, and what it is told.
+
+Shapes: T steps, B lanes, N = T * B rows in time order, V words.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rnnlm.backend.plain import Backend
+from rnnlm.backend.program import Array
+from rnnlm.config import LayerConfig
+from rnnlm.model.parameters import Gradients, Tensor, Weights
+
+Backward = Callable[[Array], list[Array]]  # from the output's gradient to each input's
+
+
+class Phase(enum.Enum):
+    TRAIN = "train"
+    VALIDATION = "validation"
+    TEST = "test"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A window's size. A worker has `lanes` of the batch's `all_lanes`, from `first_lane` on."""
+
+    steps: int
+    lanes: int
+    first_lane: int = 0
+    other_lanes: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.steps * self.lanes
+
+    @property
+    def all_lanes(self) -> int:
+        return self.lanes + self.other_lanes
+
+
+@dataclass
+class Window:
+    """The buffers that the layers share while one window's program is recorded."""
+
+    backend: Backend
+    weights: Weights
+    gradients: Gradients | None
+    phase: Phase
+    shape: Shape
+    fed: dict[str, Array]
+    words: Array  # [N, 1]
+    targets: Array  # [N, 1]
+    keep: Array  # [N, 1]: 0 where the state is reset before the step
+    mask: Array  # [N, 1]: 0 on padding
+    logprob: Array  # [N, 1], out: ln P(target)
+    state: dict[str, Array] = field(default_factory=dict)  # [B, size] each, carried from window to window
+    values: dict[str, Array] = field(default_factory=dict)  # each layer's output
+
+    def zeros(self, columns: int, dtype: Any = None) -> Array:
+        return self.backend.zeros(self.shape.rows, columns, dtype)
+
+    def transposed(self, name: str) -> Any:
+        """A weight's transpose, as the right-hand side of a product."""
+        return (
+            self.weights.packed_transpose(name) if self.gradients is None else self.weights.operands[name].T
+        )
+
+    def gradient(self, name: str) -> tuple[Array, bool]:
+        assert self.gradients is not None
+        return self.gradients.target(name)
+
+    def add_gradient_rows(self, name: str, ids: Array, rows: Array) -> None:
+        assert self.gradients is not None
+        self.gradients.add_rows(name, ids, rows)
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """What layers need to know of the vocabulary."""
+
+    counts: np.ndarray
+    class_starts: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+
+class Layer:
+    keys: ClassVar[tuple[str, ...]] = ()  # the optional config keys that this type takes
+    required_keys: ClassVar[tuple[str, ...]] = ()
+    many_inputs: ClassVar[bool] = False
+    multiplies_input: ClassVar[bool] = False  # reads its input only as the operand of products
+
+    def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
+        self.config, self.name = config, config.name
+        self.input_sizes, self.lexicon = input_sizes, lexicon
+        self.size = config.size or input_sizes[0]
+        self.only_multiplied = False  # set by the graph: the output may be rounded to an operand at once
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The layer's parameters, by their full names."""
+        return {}
+
+    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+        raise NotImplementedError
+
+    def new_output(self, window: Window) -> Array:
+        return window.zeros(self.size, window.backend.operand_type if self.only_multiplied else None)

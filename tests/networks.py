@@ -1,0 +1,75 @@
+"""Small models and batches, shared by the tests of layers and kernels."""
+
+import numpy as np
+from msgspec import convert
+
+from rnnlm.config import ModelConfig
+from rnnlm.corpus.reader import KEEP, MASK
+from rnnlm.model.graph import Graph, layer_configs
+from rnnlm.model.layer import Lexicon
+from rnnlm.model.parameters import Weights, initial_values
+from rnnlm.training.learner import Learner
+
+
+def layer(name, kind, *inputs, **keys):
+    return {"name": name, "type": kind, "inputs": inputs, **keys}
+
+
+SMALL = {"embedding": 7, "hidden": [9], "dropout": 0.0, "tied": False}
+MODELS = {
+    "lstm": SMALL | {"hidden": [9, 6], "dropout": 0.3},
+    "gru": SMALL | {"cell": "gru", "tied": True},
+    "tanh": SMALL | {"cell": "tanh", "output": "class"},
+    "relu": SMALL | {"cell": "relu", "output": "sampled", "samples": 11},
+    "sigmoid": SMALL | {"cell": "sigmoid", "output": "class", "tied": True, "layer_norm": True},
+    "sampled-tied": SMALL | {"output": "sampled", "samples": 8, "tied": True, "layer_norm": True},
+    "awd": SMALL
+    | {"hidden": [9, 7], "tied": True, "dropout": 0.25, "locked_dropout": True}
+    | {"word_dropout": 0.2, "weight_dropout": 0.4, "ar": 2.0, "tar": 1.0},
+    "graph": {
+        "layers": [
+            layer("a", "embedding", "words", size=5),
+            layer("b", "embedding", "words", size=6),
+            layer("rnn", "lstm", "a", size=6),
+            layer("sum", "add", "rnn", "b"),
+            layer("joined", "concat", "sum", "a", "rnn"),
+            layer("mixed", "linear", "joined", size=4),
+            layer("output", "softmax", "mixed", tied="b"),
+        ]
+    },
+}
+
+
+def make_graph(model, words=23):
+    starts = np.array([0, 1, 3, words // 2, words], np.int32)
+    return Graph(layer_configs(convert(model, ModelConfig)), Lexicon(1000 / np.arange(1, words + 1), starts))
+
+
+def make_weights(backend, graph, spread=0.5):
+    weights = Weights(backend, graph.tensors)
+    weights.upload(initial_values(graph.starting_tensors(spread), seed=3))
+    return weights
+
+
+def make_planes(shape, words, seed=0):
+    """A batch with repeated words, resets and padding."""
+    random = np.random.default_rng(seed)
+    planes = (random.random((4, shape.steps, shape.all_lanes)) ** 2 * words).astype(np.int32)
+    planes[[KEEP, MASK]] = random.random(planes[:2].shape) < 0.8
+    return planes
+
+
+def train_briefly(backend, graph, shape, optimizer, lrate, steps=2, spread=0.5, clip=0.25):
+    """Everything that a few steps change, as the change."""
+    weights = make_weights(backend, graph, spread)
+    learner = Learner(graph, weights, shape, optimizer, clip=clip, averaging=True)
+    before = learner.snapshot()
+    for step in range(steps):
+        learner.step(make_planes(shape, graph.output.size, step), shape.rows, lrate, averaging=True)
+    return {name: value - before[name] for name, value in learner.snapshot().items()}
+
+
+def assert_close(actual, expected, tolerance):
+    for name, value in expected.items():
+        error = np.linalg.norm(actual[name] - value) / max(np.linalg.norm(value), 1e-12)
+        assert error <= tolerance, f"{name} is off by {error:.2g}"
