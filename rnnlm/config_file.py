@@ -80,9 +80,18 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     return msgspec.convert(_nest(_defaults(values) | values), Config, strict=False)
 
 
+def config_values(config: Config) -> Values:
+    return _flatten(msgspec.to_builtins(config))
+
+
+def is_run_config(path: Path) -> bool:
+    """Whether `path` is a config that a run wrote."""
+    return bool(_read_run_config(path))
+
+
 def config_to_toml(config: Config) -> str:
     """The whole config, as the config.toml of its run directory."""
-    values = _flatten(msgspec.to_builtins(config))
+    values = config_values(config)
     defaults = _defaults(values)
     if config.model.layers is not None:
         values = {key: value for key, value in values.items() if key not in _SHORTHAND_KEYS}

@@ -1,0 +1,48 @@
+"""Scoring held-out text: validation after each epoch, and the test at the end."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rnnlm.backend.plain import Backend
+from rnnlm.config import Mode
+from rnnlm.corpus.tokens import TokenFile
+from rnnlm.corpus.vocab import Vocabulary
+from rnnlm.model.evaluator import Evaluator
+from rnnlm.model.file import SavedModel
+from rnnlm.model.graph import Graph
+from rnnlm.model.layer import Phase
+from rnnlm.model.parameters import Weights
+from rnnlm.training.perplexity import Perplexity, evaluation_shape, measure
+
+
+class Validator:
+    def __init__(self, graph: Graph, vocabulary: Vocabulary, text: TokenFile, mode: Mode) -> None:
+        self._graph, self._vocabulary, self._text, self._mode = graph, vocabulary, text, mode
+        self._shape = evaluation_shape(text, mode, unbroken=False)
+        self._evaluator: Evaluator | None = None
+
+    def prepare(self, weights: Weights) -> Evaluator:
+        """An evaluator is tied to its weights, which change only when averaging starts."""
+        if self._evaluator is None or self._evaluator.network.window.weights is not weights:
+            self._evaluator = Evaluator(self._graph, weights, self._shape, Phase.VALIDATION)
+            self._evaluator.verify()
+        return self._evaluator
+
+    def validate(self, weights: Weights, between_windows: Callable[[], None]) -> Perplexity:
+        evaluator = self.prepare(weights)
+
+        def logprobs(planes: np.ndarray) -> np.ndarray:
+            between_windows()
+            return evaluator.logprobs(planes)
+
+        return measure(logprobs, self._text, self._vocabulary, self._mode, self._shape, "validation")
+
+
+def score_test_text(model: SavedModel, backend: Backend, text: TokenFile, name: str) -> Perplexity:
+    weights = Weights(backend, model.graph.tensors)
+    weights.upload(model.tensors)
+    shape = evaluation_shape(text, model.mode, unbroken=True)
+    evaluator = Evaluator(model.graph, weights, shape)
+    evaluator.verify()
+    return measure(evaluator.logprobs, text, model.vocabulary, model.mode, shape, name)
