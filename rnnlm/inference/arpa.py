@@ -119,6 +119,7 @@ def _word_keys(fields: _Fields, which: np.ndarray | slice = slice(None)) -> np.n
 
 class ArpaModel:
     def __init__(self, path: str | Path) -> None:
+        self.path = path
         self._tables = _read_tables(path)
         self.order = len(self._tables)
         self.counts = [len(table.keys) for table in self._tables]

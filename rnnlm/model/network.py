@@ -52,7 +52,8 @@ class Network:
     def draw(self, seed: int, step: int) -> None:
         """Set the random choices of a training step."""
         self.feed.host["key"][0, 0] = (seed * 0x9E3779B1 + step) & 0xFFFFFFFF
-        self.graph.output.draw(self.feed.host, seed, step)
+        if self.window.phase is Phase.TRAIN:
+            self.graph.output.draw(self.feed.host, seed, step)
 
     def record_loss(self) -> None:
         """The targets' log probabilities, and the loss's gradients if the network has room for them."""

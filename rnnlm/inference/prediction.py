@@ -1,0 +1,62 @@
+"""The whole distribution of the next word, a step at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rnnlm.corpus.reader import INPUTS, KEEP
+from rnnlm.model.graph import Graph
+from rnnlm.model.layer import Phase, Shape
+from rnnlm.model.network import Network
+from rnnlm.model.parameters import Weights
+
+
+@dataclass(frozen=True)
+class State:
+    """The recurrent state of some hypotheses, a row each. `state[rows]` picks, repeats or reorders them."""
+
+    arrays: dict[str, np.ndarray]
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, rows: ArrayLike | slice) -> "State":
+        picked = np.atleast_1d(np.arange(self.count)[rows if isinstance(rows, slice) else np.asarray(rows)])
+        return State({name: array[picked] for name, array in self.arrays.items()}, len(picked))
+
+    @staticmethod
+    def join(states: Sequence["State"]) -> "State":
+        """The hypotheses of several states, one after another."""
+        arrays = {name: np.concatenate([state.arrays[name] for state in states]) for name in states[0].arrays}
+        return State(arrays, sum(map(len, states)))
+
+
+class Predictor:
+    """One step of some lanes, whose state stays on the device unless it is asked for."""
+
+    def __init__(self, graph: Graph, weights: Weights, lanes: int) -> None:
+        self.lanes, self._backend = lanes, weights.backend
+        self._network = Network(graph, weights, Phase.TEST, Shape(1, lanes))
+        with self._backend.record() as self._program:
+            self._read = self._network.record_distribution()
+
+    def advance(self, words: np.ndarray, fresh: bool | np.ndarray = False) -> np.ndarray:
+        """Feed the first lanes a word each, after zeroing the `fresh` ones. Returns ln P, [words, V]."""
+        planes = self._network.planes[:, 0]
+        planes[KEEP] = 0
+        planes[INPUTS, : len(words)], planes[KEEP, : len(words)] = words, np.logical_not(fresh)
+        self._network.feed.send()
+        self._program.run()
+        return self._read()[: len(words)]
+
+    def step(self, words: np.ndarray, state: State | None) -> tuple[np.ndarray, State]:
+        """`advance`, from a given state or else from zero."""
+        held, used = self._network.window.state, len(words)
+        for name, array in state.arrays.items() if state is not None else ():
+            self._backend.upload(held[name][:used], array)
+        logprobs = self.advance(words, fresh=state is None)
+        arrays = {name: self._backend.download(array)[:used] for name, array in held.items()}
+        return logprobs, State(arrays, used)

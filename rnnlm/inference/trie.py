@@ -1,0 +1,120 @@
+"""The network's log probabilities for many sentences, with each shared prefix computed once.
+
+Sorted sentences are a trie: each branches off its predecessor where they first differ, and owns its tokens
+from there on. The trie is walked by depth. Each sentence's state waits in its slot of a pool.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from rnnlm.backend.program import Array
+from rnnlm.corpus.reader import INPUTS, KEEP, TARGETS
+from rnnlm.model.graph import Graph
+from rnnlm.model.layer import Phase, Shape
+from rnnlm.model.network import Network
+from rnnlm.model.parameters import Weights
+
+SLOTS = 4096
+# Each shape of window keeps its own buffers, so there are only a few.
+LANES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256)
+STEPS = (1, 4, 16, 64)
+# Windows with fewer rows than this wait on the weights' trip from memory, not on arithmetic.
+BUSY_ROWS = 64
+
+
+class _Window:
+    """A network whose lanes take their states from the pool and put them back."""
+
+    def __init__(self, graph: Graph, weights: Weights, shape: Shape, pool: dict[str, Array]) -> None:
+        backend, slots = weights.backend, ((shape.lanes, 1), np.uint32)
+        self.network = Network(graph, weights, Phase.TEST, shape, extra_fields={"from": slots, "to": slots})
+        states, fed = self.network.window.state, self.network.feed.device
+        with backend.record() as self._advance:
+            self.network.record_loss()
+            for name, state in states.items():
+                if name not in pool:
+                    pool[name] = backend.zeros(SLOTS + 1, state.shape[1])
+                backend.scatter(pool[name], fed["to"], state)
+        with backend.record() as self._fetch:
+            for name, state in states.items():
+                backend.gather(state, pool[name], fed["from"])
+
+    def run(
+        self, inputs: np.ndarray, targets: np.ndarray, sources: np.ndarray, slots: np.ndarray, fresh: bool
+    ) -> np.ndarray:
+        """Ids are [T, B], where B may be short of the window's lanes. The others use the spare slot."""
+        network, used = self.network, len(slots)
+        network.planes[INPUTS, :, :used], network.planes[TARGETS, :, :used] = inputs, targets
+        network.planes[KEEP] = 1
+        network.planes[KEEP, 0, 0 if fresh else used :] = 0
+        for name, chosen in (("from", sources), ("to", slots)):
+            network.feed.host[name][:used, 0], network.feed.host[name][used:] = chosen, SLOTS
+        network.feed.send()
+        self._fetch.run()
+        self._advance.run()
+        return network.window.backend.download(network.window.logprob).reshape(len(inputs), -1)[:, :used]
+
+
+class TrieScorer:
+    def __init__(self, graph: Graph, weights: Weights) -> None:
+        pool: dict[str, Array] = {}
+        self._window = functools.cache(lambda shape: _Window(graph, weights, shape, pool))
+        # Under a large vocabulary, fewer rows keep the windows' logits small.
+        self._most_rows = max(BUSY_ROWS, weights.backend.logits_per_chunk // 2 // graph.output.size)
+
+    def logprobs(self, sentences: Sequence[bytes]) -> dict[bytes, np.ndarray]:
+        """ln P of each token of some distinct sentences, each given as its int32 ids, </s> last."""
+        ordered = sorted(sentences)
+        scores: list[np.ndarray] = []
+        for first in range(0, len(ordered), SLOTS):
+            scores += self._walk(ordered[first : first + SLOTS])
+        return dict(zip(ordered, scores, strict=True))
+
+    def _walk(self, sentences: list[bytes]) -> list[np.ndarray]:
+        targets = np.frombuffer(b"".join(sentences), np.int32)
+        # Each sentence's last token, </s>, is the next one's first input.
+        inputs = np.roll(targets, 1)
+        lengths = np.fromiter(map(len, sentences), np.int64) // targets.itemsize
+        offsets = lengths.cumsum() - lengths
+        shared = _shared_lengths(targets, offsets, lengths)
+        branch_depths = np.unique(np.append(shared, lengths.max()))
+        logprobs = np.empty(len(targets), np.float32)
+
+        depth, earlier = 0, np.zeros(1, np.int64)
+        while depth < branch_depths[-1]:
+            active = np.flatnonzero((shared <= depth) & (depth < lengths))
+            # A new branch takes over from the last sentence before it that was already on its way.
+            sources = earlier[earlier.searchsorted(active, side="right") - 1]
+            steps = _steps(len(active), branch_depths[branch_depths > depth][0] - depth)
+            most_lanes = max(lanes for lanes in LANES if lanes * steps <= self._most_rows)
+            # Last first, so that a branch reads a state before its owner moves it on.
+            for first in reversed(range(0, len(active), most_lanes)):
+                slots, parents = active[first : first + most_lanes], sources[first : first + most_lanes]
+                depths = depth + np.arange(steps)[:, None]
+                inside = depths < lengths[slots]
+                positions = np.where(inside, offsets[slots] + depths, 0)
+                window = self._window(Shape(steps, next(lanes for lanes in LANES if lanes >= len(slots))))
+                scores = window.run(inputs[positions], targets[positions], parents, slots, fresh=depth == 0)
+                logprobs[positions[inside]] = scores[inside]
+            depth, earlier = depth + steps, active
+
+        results = np.split(logprobs, offsets[1:])
+        for before, own, length in zip(results, results[1:], shared[1:].tolist(), strict=False):
+            own[:length] = before[:length]
+        return results
+
+
+def _shared_lengths(tokens: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """How many first tokens each sentence has in common with the one before."""
+    positions = np.arange(len(tokens))
+    depths = positions - offsets.repeat(lengths)
+    length_before = np.append(0, lengths[:-1]).repeat(lengths)
+    same = (depths < length_before) & (tokens == tokens[positions - length_before])
+    return np.minimum.reduceat(np.where(same, len(tokens), depths), offsets)
+
+
+def _steps(lanes: int, room: int) -> int:
+    """Enough steps to keep the cores busy, within the `room` before the next branch."""
+    return max(steps for steps in STEPS if steps <= room and (steps == 1 or steps * lanes <= 2 * BUSY_ROWS))
