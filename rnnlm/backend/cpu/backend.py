@@ -1,6 +1,134 @@
-from rnnlm.backend.plain import Backend
+"""The tuned CPU back end: each operation is one Numba kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rnnlm.backend.cpu import machine, products, row_kernels
+from rnnlm.backend.cpu.compiling import KernelFunction
+from rnnlm.backend.cpu.elementwise import formula_kernel
+from rnnlm.backend.cpu.runner import CompiledProgram, Work
+from rnnlm.backend.formula import Formula, zero
+from rnnlm.backend.plain import Backend, Softmax, as_list, round_up
+from rnnlm.backend.program import Array, Program
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Packed:
+    transposed: np.ndarray
+    panels: np.ndarray
 
 
 class CpuBackend(Backend):
+    row_alignment = ALIGNMENT // 4
+    # The least work that is worth a thread, in elements touched. A product's multiply-add counts a sixteenth.
+    grain = 4096
+
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
-        super().__init__("float32" if precision == "auto" else precision)
+        if precision == "auto":
+            precision = "bfloat16" if machine.NATIVE_BFLOAT16 else "float32"
+        super().__init__(precision)
+        self.threads = threads or machine.default_threads()
+        self.description = (
+            f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {32 * machine.WIDTH}-bit vectors)"
+        )
+        self._paired = precision == "bfloat16"
+        self._scratch = self.zeros(self.threads, products.SCRATCH_BYTES // 4)
+
+    def allocate(self, elements: int, dtype: Any) -> Array:
+        size = elements * np.dtype(dtype).itemsize
+        memory = np.zeros(size + ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % ALIGNMENT
+        return memory[start : start + size].view(dtype)
+
+    def new_program(self) -> Program:
+        return CompiledProgram()
+
+    def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
+        outputs = as_list(outputs)
+        kernel = formula_kernel(formula, *self._kinds(inputs))
+        work = outputs[0].size * (len(inputs) + len(outputs))
+        self._start(formula.__name__, kernel, work, *outputs, *inputs, *outputs[0].shape)
+
+    def sum(self, formula: Formula, axis: int, out: Array, *inputs: Array, accumulate: bool = False) -> None:
+        shape = np.broadcast_shapes(*(x.shape for x in inputs))
+        kernel = formula_kernel(formula, *self._kinds(inputs), axis, accumulate)
+        self._start(f"sum {formula.__name__}", kernel, shape[0] * shape[1], out, *inputs, *shape)
+
+    def pack(self, b: Array) -> Packed:
+        words = round_up(-(-len(b) // (1 + self._paired)), machine.WIDTH)
+        panels = self.zeros(-(-b.shape[1] // machine.PANEL), words * machine.PANEL)
+        self._start("pack", products.pack_panels, b.size, panels, b.T, self._scratch, self._paired)
+        return Packed(b.T, panels)
+
+    def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
+        transposed, panels = (b.transposed, b.panels) if isinstance(b, Packed) else (b.T, None)
+        height, width = out.shape
+        threads = self._threads_for(max(height, 8) * transposed.size // 16)
+
+        def cost(down: int) -> float:
+            """A thread's multiplying and packing. Its columns of a packed B stay in its own cache."""
+            own_rows, own_columns = (
+                -(-height // down),
+                round_up(-(-width // (threads // down)), machine.PANEL),
+            )
+            return own_rows * own_columns + 10 * (own_rows + own_columns)
+
+        down = min((down for down in range(1, threads + 1) if threads % down == 0), key=cost)
+        kernel = products.multiply_bfloat16 if self._paired else products.multiply_float32
+        self.launch(
+            "matmul", Work.of(kernel, threads, out, a, transposed, panels, self._scratch, accumulate, down)
+        )
+
+    def gather(self, out: Array, table: Array, ids: Array) -> None:
+        self._start("gather", row_kernels.gather, out.size, out, table, ids)
+
+    def scatter(self, table: Array, ids: Array, rows: Array, accumulate: bool = False) -> None:
+        self._start("scatter", row_kernels.scatter, rows.size, table, ids, rows, accumulate)
+
+    def softmax(self, job: Softmax) -> None:
+        assert job.gradient is None or job.gradient.ctypes.data == job.logits.ctypes.data
+        arguments = job.logprob, job.logits, job.bias, job.targets, job.band, job.weights
+        self._start("softmax", row_kernels.softmax, job.logits.size, *arguments)
+
+    def band_logits(self, logits: Array, x: Array, weight: Array, band: Array) -> None:
+        self._start("band logits", row_kernels.band_logits, 16 * x.size, logits, x, weight, band)
+
+    def logits_backward(
+        self,
+        job: Softmax,
+        x: Array,
+        weight: Array,
+        gradients: tuple[Array, Array, Array],
+        accumulate: tuple[bool, bool],
+    ) -> None:
+        if job.band is None:
+            super().logits_backward(job, x, weight, gradients, accumulate)
+            return
+        for gradient, adding in zip(gradients[1:], accumulate, strict=True):
+            if not adding:
+                self.map(zero, gradient)
+        self._start(
+            "band backward",
+            row_kernels.band_backward,
+            16 * x.size,
+            *gradients,
+            job.gradient,
+            x,
+            weight,
+            job.band,
+        )
+
+    def _kinds(self, inputs: Sequence[Array]) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
+        assert all(x.shape[1] == 1 or x.strides[1] == 4 for x in inputs)
+        return tuple(x.dtype == np.uint32 for x in inputs), tuple(x.shape[1] == 1 for x in inputs)
+
+    def _threads_for(self, work: int) -> int:
+        return max(1, min(self.threads, work // self.grain))
+
+    def _start(self, name: str, kernel: KernelFunction, work: int, *arguments: Array | int | None) -> None:
+        self.launch(name, Work.of(kernel, self._threads_for(work), *arguments))

@@ -28,6 +28,14 @@ def driver_major() -> int | None:
     return version.value // 1000 or None
 
 
+def gpu_count() -> int:
+    """How many GPUs this job sees. It asks the driver, so it needs no CuPy."""
+    if not has_nvidia_gpu() or driver_major() is None:
+        return 0
+    library, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0)
+    return 0 if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
 def open_gpu(number: int, precision: str, profile: bool = False) -> Backend:
     major = driver_major()
     if major is None or major < 12:

@@ -1,21 +1,10 @@
 """Adding up gradients over several GPUs, one to a rank."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 from rnnlm.backend.program import Array
 from rnnlm.errors import RnnlmError
-
-
-def gpu_count() -> int:
-    """Asks the driver, so that it works without CuPy and opens no device."""
-    count = ctypes.c_int(0)
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
 def summing_over_ranks(rank: int, size: int, broadcast: Callable[[Any], Any]) -> Callable[[Array], None]:

@@ -30,40 +30,40 @@ DEVICE void put(const Matrix& m, bool rounded, long long row, int column, float 
   else m.row<float>(row)[column] = value;
 }
 
-template <typename T, int WIDTH>
-struct alignas(sizeof(T) * WIDTH) Group {
-  T at[WIDTH];
+template <typename T, int SPAN>
+struct alignas(sizeof(T) * SPAN) Group {
+  T at[SPAN];
 };
 
-// Up to WIDTH neighbours in one access. Integers travel as the float with the same bits.
-template <int WIDTH>
-DEVICE Group<float, WIDTH> load(const Matrix& m, bool rounded, long long row, int column, int count) {
-  Group<float, WIDTH> values = {};
-  if (count >= WIDTH && !rounded) return *(const Group<float, WIDTH>*)(m.row<float>(row) + column);
-  if (count >= WIDTH) {
-    const auto halves = *(const Group<bfloat, WIDTH>*)(m.row<bfloat>(row) + column);
+// Up to SPAN neighbours in one access. Integers travel as the float with the same bits.
+template <int SPAN>
+DEVICE Group<float, SPAN> load(const Matrix& m, bool rounded, long long row, int column, int count) {
+  Group<float, SPAN> values = {};
+  if (count >= SPAN && !rounded) return *(const Group<float, SPAN>*)(m.row<float>(row) + column);
+  if (count >= SPAN) {
+    const auto halves = *(const Group<bfloat, SPAN>*)(m.row<bfloat>(row) + column);
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) values.at[i] = widen(halves.at[i]);
+    for (int i = 0; i < SPAN; ++i) values.at[i] = widen(halves.at[i]);
     return values;
   }
 #pragma unroll
-  for (int i = 0; i < WIDTH; ++i)
+  for (int i = 0; i < SPAN; ++i)
     if (i < count) values.at[i] = rounded ? widen(m.row<bfloat>(row)[column + i]) : m.row<float>(row)[column + i];
   return values;
 }
 
-template <int WIDTH>
-DEVICE void store(const Matrix& m, bool rounded, long long row, int column, int count, Group<float, WIDTH> values) {
-  if (count >= WIDTH && !rounded) {
-    *(Group<float, WIDTH>*)(m.row<float>(row) + column) = values;
-  } else if (count >= WIDTH) {
-    Group<bfloat, WIDTH> halves;
+template <int SPAN>
+DEVICE void store(const Matrix& m, bool rounded, long long row, int column, int count, Group<float, SPAN> values) {
+  if (count >= SPAN && !rounded) {
+    *(Group<float, SPAN>*)(m.row<float>(row) + column) = values;
+  } else if (count >= SPAN) {
+    Group<bfloat, SPAN> halves;
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) halves.at[i] = narrow(values.at[i]);
-    *(Group<bfloat, WIDTH>*)(m.row<bfloat>(row) + column) = halves;
+    for (int i = 0; i < SPAN; ++i) halves.at[i] = narrow(values.at[i]);
+    *(Group<bfloat, SPAN>*)(m.row<bfloat>(row) + column) = halves;
   } else {
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i)
+    for (int i = 0; i < SPAN; ++i)
       if (i < count) put(m, rounded, row, column + i, values.at[i]);
   }
 }

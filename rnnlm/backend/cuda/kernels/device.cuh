@@ -12,7 +12,7 @@ DEVICE unsigned ballot(bool vote) { return __ballot_sync(0xFFFFFFFF, vote); }
 
 // Called on each turn of a wait for another block. A wait of many seconds is an error, not a hang.
 DEVICE void keep_waiting(unsigned& turns) {
-  if (++turns > 1u << 28) __trap();
+  if (++turns > 1u << 26) __trap();
 }
 
 // Volatile accesses meet in L2, where every block sees them.

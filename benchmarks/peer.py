@@ -1,0 +1,157 @@
+"""The peer: a language-model training step in PyTorch, in every mode that makes it faster.
+
+A mode is a precision (float32, tf32, float16 or bfloat16), then "+compile" and "+graph" as wanted. The text is
+already on the device, and float16 is spared its loss scaling: both favour the peer.
+"""
+
+import itertools
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from shapes import AWD, AWD_WEIGHT_DECAY, CLIP, LRATES, Case
+from torch import Tensor, nn
+
+HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+class Model(nn.Module):
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self.case = case
+        self.embedding = nn.Embedding(case.vocabulary, case.embedding)
+        kind = {"lstm": nn.LSTM, "gru": nn.GRU, "tanh": nn.RNN}[case.cell]
+        if case.awd:
+            sizes = itertools.pairwise((case.embedding, *case.hidden))
+            self.stacks = nn.ModuleList(kind(x, size) for x, size in sizes)
+        else:
+            # One module for all the layers lets cuDNN overlap them.
+            layers = len(case.hidden)
+            self.stacks = nn.ModuleList(
+                [kind(case.embedding, case.hidden[0], layers, dropout=case.dropout * (layers > 1))]
+            )
+        self.output = nn.Linear(case.hidden[-1], case.vocabulary)
+        for weight in self.parameters():
+            nn.init.uniform_(weight, -0.05, 0.05)
+        if case.awd:
+            self.output.weight = self.embedding.weight
+
+    def drop(self, x: Tensor) -> Tensor:
+        if self.case.awd:
+            return x * F.dropout(torch.ones_like(x[:1]), self.case.dropout)
+        return F.dropout(x, self.case.dropout)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        x = self.embedding(ids)
+        if self.case.awd:
+            x = x * F.dropout(torch.ones_like(self.embedding.weight[:, :1]), AWD["word_dropout"])[ids]
+        return self.drop(x)
+
+    def recur(self, stack: nn.RNNBase, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        if self.case.awd:
+            weights = [
+                stack.weight_ih_l0,
+                F.dropout(stack.weight_hh_l0, AWD["weight_dropout"]),
+                stack.bias_ih_l0,
+                stack.bias_hh_l0,
+            ]
+            x, *after = torch.lstm(x, state, weights, True, 1, 0.0, True, False, False)
+            return x, after
+        x, after = stack(x, tuple(state) if self.case.cell == "lstm" else state[0])
+        return x, list(after) if self.case.cell == "lstm" else [after]
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        dropped = self.drop(hidden)
+        loss = F.cross_entropy(self.output(dropped).flatten(0, 1).float(), targets.flatten())
+        if self.case.awd:
+            loss = (
+                loss
+                + AWD["ar"] * dropped.pow(2).mean()
+                + AWD["tar"] * (hidden[1:] - hidden[:-1]).pow(2).mean()
+            )
+        return loss
+
+
+def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[], None]:
+    """Return a function that trains on the next window of `ids`, [time, lane]."""
+    warnings.filterwarnings("ignore", "RNN module weights are not part")
+    precision, *extras = mode.split("+")
+    torch.manual_seed(0)
+    torch.set_flush_denormal(True)
+    model, text = Model(case).to(device), torch.from_numpy(ids).long().to(device)
+    weights, decay, lrate = list(model.parameters()), AWD_WEIGHT_DECAY * case.awd, LRATES[case.optimizer]
+    if case.optimizer == "sgd":
+        optimizer = torch.optim.SGD(weights, lrate, weight_decay=decay, fused=True)
+    else:
+        optimizer = torch.optim.AdamW(weights, lrate, fused=True, capturable="graph" in extras)
+
+    def fused_update() -> None:
+        # The fused optimisers divide by grad_scale, which saves clipping its own pass.
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights], foreach=True)
+        optimizer.grad_scale = (norm / CLIP).clamp(min=1)
+        optimizer.step()
+
+    @torch.no_grad()
+    def sgd_update(gradients: list[Tensor]) -> None:
+        scale = (CLIP / torch.stack(torch._foreach_norm(gradients)).norm()).clamp(max=1)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.copy_(weight * (1 - lrate * decay) - lrate * scale * gradient)
+
+    embed, drop, loss_of, update = model.embed, model.drop, model.loss, fused_update
+    if "compile" in extras:
+        loss_of = torch.compile(loss_of, dynamic=False)
+        if case.awd:
+            embed, drop = torch.compile(embed, dynamic=False), torch.compile(drop, dynamic=False)
+    if "compile-update" in extras:
+        compiled = torch.compile(sgd_update, dynamic=False)
+        update = lambda: compiled([weight.grad for weight in weights])  # noqa: E731
+
+    window = text[: case.bptt + 1].clone()
+    states = [
+        [
+            torch.zeros(stack.num_layers, case.batch_size, stack.hidden_size, device=device)
+            for _ in range(1 + (case.cell == "lstm"))
+        ]
+        for stack in model.stacks
+    ]
+
+    def step() -> None:
+        torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
+        optimizer.zero_grad()
+        ends = []
+        with torch.autocast(device, HALVES.get(precision), enabled=precision in HALVES, cache_enabled=False):
+            x = embed(window[:-1])
+            for index, (stack, state) in enumerate(zip(model.stacks, states, strict=True)):
+                x, after = model.recur(stack, drop(x) if index else x, state)
+                ends += after
+            loss = loss_of(x, window[1:])
+        loss.backward()
+        update()
+        with torch.no_grad():
+            torch._foreach_copy_(list(itertools.chain(*states)), ends)
+
+    run = _captured(step) if "graph" in extras else step
+    starts = itertools.cycle(range(0, len(text) - case.bptt - 1, case.bptt))
+
+    def next_step() -> None:
+        start = next(starts)
+        window.copy_(text[start : start + case.bptt + 1])
+        run()
+
+    return next_step
+
+
+def _captured(step: Callable[[], None]) -> Callable[[], None]:
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    # The graph points into the model's memory, which `step` keeps alive.
+    return lambda alive=step: graph.replay()

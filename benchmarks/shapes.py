@@ -1,0 +1,51 @@
+"""The models and batches that the training benchmark times."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Case:
+    embedding: int
+    hidden: tuple[int, ...]
+    bptt: int
+    dropout: float = 0.0
+    batch_size: int = 20
+    awd: bool = False  # tied, with AWD-LSTM's locked, word and weight dropout, penalties and weight decay
+    cell: str = "lstm"
+    vocabulary: int = 10_000
+    optimizer: str = "sgd"
+
+    @property
+    def tokens(self) -> int:
+        return self.bptt * self.batch_size
+
+    @property
+    def flops_per_token(self) -> int:
+        gates = {"lstm": 4, "gru": 3}.get(self.cell, 1)
+        inputs = (self.embedding, *self.hidden[:-1])
+        recurrent = sum(gates * size * (size + x) for x, size in zip(inputs, self.hidden, strict=True))
+        return 6 * (recurrent + self.hidden[-1] * self.vocabulary)
+
+
+CASES = {
+    "small": Case(200, (200, 200), 20),
+    "medium": Case(650, (650, 650), 35, 0.5),
+    "large": Case(1500, (1500, 1500), 35, 0.65),
+    "awd": Case(400, (1150, 1150, 400), 70, 0.4, awd=True),
+    # Where cuDNN is strongest. Its own persistent kernel takes one float16 layer with round sizes.
+    "batch-128": Case(650, (650, 650), 35, 0.5, batch_size=128),
+    "hidden-1024": Case(1024, (1024,), 35, 0.5, batch_size=32),
+    # Nothing was tuned on these.
+    "odd": Case(123, (331,), 27, 0.2, batch_size=13, vocabulary=7001),
+    "batch-1": Case(128, (256,), 50, batch_size=1),
+    "batch-256": Case(96, (160,), 16, 0.1, batch_size=256, vocabulary=3000),
+    "characters": Case(32, (500,), 100, 0.1, batch_size=48, vocabulary=50),
+    "250k-words": Case(256, (256,), 20, vocabulary=250_000),
+    "gru-adamw": Case(300, (300, 300), 30, 0.3, batch_size=32, cell="gru", optimizer="adamw"),
+    "tanh": Case(200, (400,), 20, batch_size=32, cell="tanh"),
+}
+
+CLIP = 0.25
+LRATES = {"sgd": 1.0, "adamw": 0.001}
+AWD = {"word_dropout": 0.1, "weight_dropout": 0.5, "ar": 2.0, "tar": 1.0}
+AWD_WEIGHT_DECAY = 1.2e-6

@@ -1,0 +1,203 @@
+"""Training tokens per second, rnnlm beside PyTorch's best mode, in one run.
+
+    python benchmarks/training.py --device cpu small medium
+
+A step is reading, forward, backward, clipping and the update, on PTB's training text. Each contender has a
+process of its own, so that peak memory is its own. All are warmed up first, then timed in turns.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from shapes import AWD, AWD_WEIGHT_DECAY, CASES, CLIP, LRATES, Case
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT))
+
+Step = Callable[[], None]
+_prepared: dict[str, tuple[Step, Callable[[], None]]] = {}  # in a contender's process: (step, wait) by mode
+
+
+def open_reader(case: Case, text: Path, window: int):
+    from rnnlm.config import DataConfig
+    from rnnlm.corpus.reader import Reader
+    from rnnlm.corpus.tokens import tokenize
+    from rnnlm.corpus.vocab import build_vocabulary
+
+    vocabulary = build_vocabulary(
+        DataConfig(train=str(text), valid="", vocab_size=case.vocabulary), [text], None
+    )
+    return Reader(
+        tokenize([text], vocabulary, "skip"), vocabulary, mode="stream", lanes=case.batch_size, window=window
+    )
+
+
+def build_learner(case: Case, backend):
+    from rnnlm.config import ModelConfig
+    from rnnlm.model.graph import Graph, layer_configs
+    from rnnlm.model.layer import Lexicon, Shape
+    from rnnlm.model.parameters import Weights, initial_values
+    from rnnlm.training.learner import Learner
+    from rnnlm.training.optimizers import AdamW, Sgd
+
+    keys = {"cell": case.cell, "embedding": case.embedding, "hidden": case.hidden, "dropout": case.dropout}
+    model = ModelConfig(**keys, tied=case.awd, locked_dropout=case.awd, **(AWD if case.awd else {}))
+    graph = Graph(layer_configs(model), Lexicon(np.ones(case.vocabulary)))
+    weights = Weights(backend, graph.tensors)
+    weights.upload(initial_values(graph.starting_tensors(0.05), seed=0))
+    optimizer = (
+        Sgd(weight_decay=AWD_WEIGHT_DECAY * case.awd) if case.optimizer == "sgd" else AdamW(weight_decay=0.01)
+    )
+    return Learner(graph, weights, Shape(case.bptt, case.batch_size), optimizer, clip=CLIP)
+
+
+def prepare_rnnlm(case: Case, modes: list[str], device: str, text: Path) -> str:
+    from rnnlm.backend import open_backend
+
+    backend = open_backend(device, modes[0])
+    learner, reader = build_learner(case, backend), open_reader(case, text, case.bptt)
+    batches = itertools.chain.from_iterable(reader.batches() for _ in itertools.count())
+
+    def wait() -> None:
+        assert np.isfinite(learner.tally()[0])
+
+    _keep(modes[0], lambda: learner.step(*next(batches), LRATES[case.optimizer]), wait)
+    return f"rnnlm on {backend.description} in {backend.precision}"
+
+
+def prepare_peer(case: Case, modes: list[str], device: str, text: Path) -> str:
+    import peer
+    import torch
+
+    ids = next(open_reader(case, text, 900_000 // case.batch_size).batches()).planes[0]
+    for mode in modes:
+        _keep(
+            mode,
+            peer.trainer(case, mode, ids, device),
+            torch.cuda.synchronize if device == "cuda" else lambda: None,
+        )
+    return f"PyTorch {torch.__version__}"
+
+
+def _keep(mode: str, step: Step, wait: Callable[[], None]) -> None:
+    for _ in range(3):
+        step()
+    wait()
+    _prepared[mode] = step, wait
+
+
+def steps_per_second(mode: str, seconds: float) -> float:
+    step, wait = _prepared[mode]
+
+    def timed(count: int) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
+            step()
+        wait()
+        return (time.perf_counter() - started) / count
+
+    timed(1)
+    return 1 / timed(max(2, round(seconds / timed(1))))
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def peer_modes(case: Case, device: str, precisions: list[str]) -> list[list[str]]:
+    """The modes, grouped by process."""
+    compiled = ["+compile"] + ["+compile+compile-update"] * (case.optimizer == "sgd")
+    if device == "cpu":
+        return [[precision + extras] for precision in precisions for extras in ["", *compiled]]
+    variants = [extras + graph for extras in ["", *compiled] for graph in ("", "+graph")]
+    return [
+        ["float32"] * (precision == "tf32") + [precision + extras for extras in variants]
+        for precision in precisions
+    ]
+
+
+class Contest:
+    """One case. Making it starts the contenders' warm-up."""
+
+    def __init__(self, name: str, args: argparse.Namespace) -> None:
+        self.name, self.case, self.args = name, CASES[name], args
+        self.pools, self.ready = {}, []
+        self.ours = self._enter(prepare_rnnlm, [args.precision])
+        # These settings make PyTorch faster on a CPU: they stop malloc returning its buffers at each step.
+        os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_="4000000000")
+        for modes in peer_modes(self.case, args.device, args.peer_precisions.split(",")):
+            self.pools |= dict.fromkeys(modes, self._enter(prepare_peer, modes))
+        del os.environ["MALLOC_MMAP_MAX_"], os.environ["MALLOC_TRIM_THRESHOLD_"]
+
+    def _enter(self, prepare: Callable[..., str], modes: list[str]) -> ProcessPoolExecutor:
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.ready.append(pool.submit(prepare, self.case, modes, self.args.device, self.args.text))
+        if self.args.device == "cpu":
+            self.ready[-1].result()
+        return pool
+
+    def _speed(self, pool: ProcessPoolExecutor, mode: str) -> float:
+        return self.case.tokens * pool.submit(steps_per_second, mode, self.args.seconds).result()
+
+    def row(self) -> str:
+        first = {mode: self._speed(pool, mode) for mode, pool in self.pools.items()}
+        print(self.name, {mode: round(speed) for mode, speed in first.items()}, file=sys.stderr)
+        finalists = sorted(first, key=first.__getitem__)[-2:]
+        entries = [(self.ours, self.args.precision)] + [(self.pools[mode], mode) for mode in finalists]
+        rounds = [[self._speed(*entry) for entry in entries] for _ in range(self.args.rounds)]
+        ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
+        best, mode = max(zip(theirs, finalists, strict=True))
+        row = f"| {self.name} | {ours:,.0f} | {best:,.0f} | {mode} | {ours / best:.2f} | {first.get('float32', 0):,.0f} "
+        row += f"| {ours * self.case.flops_per_token / 1e9:,.0f} |"
+        if self.args.device == "cpu":
+            peaks = [pool.submit(peak_megabytes).result() for pool in (self.ours, *self.pools.values())]
+            row += f" {peaks[0]:,.0f} / {min(peaks[1:]):,.0f} |"
+        for pool in {self.ours, *self.pools.values()}:
+            pool.shutdown(wait=self.args.device == "cpu")
+        return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", default="auto", help="rnnlm's")
+    parser.add_argument("--peer-precisions", help="default: all that the device has")
+    parser.add_argument("--text", type=Path, default=ROOT / "data/ptb/ptb.train.txt")
+    parser.add_argument("--seconds", type=float, help="for each timing")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    on_gpu = args.device == "cuda"
+    args.peer_precisions = args.peer_precisions or ("tf32,float16,bfloat16" if on_gpu else "float32,bfloat16")
+    args.seconds = args.seconds or (0.1 if on_gpu else 2.0)
+    contests = (Contest(name, args) for name in args.cases)
+    if on_gpu:
+        # Compiling takes most of the time and hardly any of the GPU, so all contenders warm up at once.
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        contests = list(contests)
+        for future in [future for contest in contests for future in contest.ready]:
+            future.result()
+    rows = []
+    for contest in contests:
+        names = dict.fromkeys(future.result() for future in contest.ready)
+        rows.append(contest.row())
+    columns = ["case", "rnnlm", "PyTorch's best", "its mode", "ratio", "eager float32", "rnnlm GFLOP/s"]
+    columns += [] if on_gpu else ["peak MB, rnnlm / PyTorch's least"]
+    print(f"Tokens per second: {', '.join(names)}\n")
+    print(f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""What this processor offers, and how much of it this job was given."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from numba.core import codegen, config
+
+# NUMBA_CPU_FEATURES overrides these, for Numba and for us alike.
+FEATURE_LIST: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_FEATURES = {feature[1:] for feature in FEATURE_LIST.split(",") if feature.startswith("+")}
+
+X86 = "sse2" in _FEATURES
+NATIVE_BFLOAT16 = "avx512bf16" in _FEATURES
+WIDTH = 16 if "avx512f" in _FEATURES else 8 if "avx" in _FEATURES else 4  # floats in a register
+# A product's tile of sums is this many rows by a panel of columns, which leaves a few registers for operands.
+TILE_ROWS = 6
+PANEL = WIDTH * (2 if X86 and WIDTH < 16 else 4)
+
+# More threads than this spend longer at the barrier between two time steps than they save.
+MOST_THREADS = 16
+
+
+def default_threads() -> int:
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    for variable in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS"):
+        if os.environ.get(variable, "").isdecimal():
+            limits.append(int(os.environ[variable]))
+    return max(1, min(*limits, MOST_THREADS))

@@ -1,0 +1,334 @@
+"""A vector type for Numba, with the few operations that the kernels need. Memory is reached by address.
+
+LLVM's own vectoriser gives up on loops over many arrays, so the kernels say what they mean.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from rnnlm.backend.cpu.compiling import helper
+from rnnlm.backend.cpu.machine import NATIVE_BFLOAT16, PANEL, WIDTH
+
+Vec = Any
+FLOAT, INT, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(1)
+
+
+class Vector(types.Type):
+    def __init__(self, element: ir.Type, width: int) -> None:
+        self.llvm = ir.VectorType(element, width)
+        super().__init__(f"vector{width}x{element}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+REALS, WHOLES, FLAGS, PANEL_REALS = (
+    Vector(FLOAT, WIDTH),
+    Vector(INT, WIDTH),
+    Vector(BIT, WIDTH),
+    Vector(FLOAT, PANEL),
+)
+ADDRESS = COUNT = types.int64
+
+
+def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(builder, *values)` callable from Numba. A parameter of None takes any vector, and a result
+    of None is of the last argument's type."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def name() -> None:
+            raise NotImplementedError("only for compiled code")
+
+        def typer(*given: Any) -> Any:
+            taken = [
+                actual if wanted is None else wanted for wanted, actual in zip(parameters, given, strict=True)
+            ]
+            return (result or taken[-1])(*taken)
+
+        def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+            return emit(builder, *values) or context.get_dummy_value()
+
+        type_callable(name)(lambda context: _with_arity(typer, len(parameters)))
+        lower_builtin(name, types.VarArg(types.Any))(lower)
+        return name
+
+    return define
+
+
+def _with_arity(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """Numba binds a typer's arguments by name, so it needs a fixed signature."""
+    return [
+        lambda: function(),
+        lambda a: function(a),
+        lambda a, b: function(a, b),
+        lambda a, b, c: function(a, b, c),
+    ][count]
+
+
+def call(builder: Any, name: str, result: ir.Type, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def pointer(builder: Any, address: Any, element: ir.Type) -> Any:
+    return builder.inttoptr(address, element.as_pointer())
+
+
+def _shuffle(builder: Any, a: Any, b: Any, order: Sequence[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT, len(order)), list(order)))
+
+
+def _splat(builder: Any, scalar: Any, width: int) -> Any:
+    single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), ir.Undefined), scalar, INT(0))
+    return _shuffle(builder, single, single, [0] * width)
+
+
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}f32"
+
+
+def _define_operator(function: Any, on_reals: str | None, on_wholes: str | None) -> None:
+    comparing = function in (operator.gt, operator.ge, operator.lt, operator.eq)
+
+    def typer(a: Any, b: Any) -> Any:
+        return (FLAGS if comparing else a) if isinstance(a, Vector) and a == b else None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        whole = signature.args[0] == WHOLES
+        if comparing:
+            return (builder.icmp_unsigned if whole else builder.fcmp_ordered)(on_reals, *values)
+        if whole:
+            return getattr(builder, str(on_wholes))(*values)
+        # Products may fuse with sums, but nothing is reordered.
+        return getattr(builder, str(on_reals))(*values, flags=["contract"])
+
+    type_callable(function)(lambda context: typer)
+    lower_builtin(function, Vector, Vector)(lower)
+
+
+for _operator in (
+    (operator.add, "fadd", "add"),
+    (operator.sub, "fsub", "sub"),
+    (operator.mul, "fmul", "mul"),
+    (operator.truediv, "fdiv", None),
+    (operator.xor, None, "xor"),
+    (operator.and_, None, "and_"),
+    (operator.rshift, None, "lshr"),
+    (operator.lshift, None, "shl"),
+    (operator.gt, ">", None),
+    (operator.ge, ">=", None),
+    (operator.lt, "<", None),
+    (operator.eq, "==", None),
+):
+    _define_operator(*_operator)
+
+real = primitive(REALS, types.float32)(lambda builder, x: _splat(builder, x, WIDTH))
+whole = primitive(WHOLES, types.uint32)(lambda builder, x: _splat(builder, x, WIDTH))
+positions = primitive(WHOLES)(lambda builder: ir.Constant(WHOLES.llvm, list(range(WIDTH))))
+as_whole = primitive(WHOLES, REALS)(lambda builder, x: builder.bitcast(x, WHOLES.llvm))
+as_real = primitive(REALS, WHOLES)(lambda builder, x: builder.bitcast(x, REALS.llvm))
+where = primitive(None, FLAGS, None, None)(lambda builder, condition, a, b: builder.select(condition, a, b))
+sqrt = primitive(REALS, REALS)(lambda builder, x: call(builder, f"llvm.sqrt.{_suffix(x.type)}", x.type, x))
+evens = primitive(REALS, REALS, REALS)(lambda builder, a, b: _shuffle(builder, a, b, range(0, 2 * WIDTH, 2)))
+odds = primitive(REALS, REALS, REALS)(lambda builder, a, b: _shuffle(builder, a, b, range(1, 2 * WIDTH, 2)))
+zero_panel = primitive(PANEL_REALS)(lambda builder: ir.Constant(PANEL_REALS.llvm, None))
+
+
+def _scalar_access(kind: Any, element: ir.Type) -> tuple[Any, Any]:
+    def write(builder: Any, address: Any, value: Any) -> None:
+        builder.store(value, pointer(builder, address, element))
+
+    read = primitive(kind, ADDRESS)(lambda builder, address: builder.load(pointer(builder, address, element)))
+    return read, primitive(types.void, ADDRESS, kind)(write)
+
+
+read_float, write_float = _scalar_access(types.float32, FLOAT)
+read_int32, _ = _scalar_access(types.int32, INT)
+read_int64, write_int64 = _scalar_access(types.int64, ir.IntType(64))
+
+
+def _first(builder: Any, count: Any, width: int) -> Any:
+    order = ir.Constant(ir.VectorType(INT, width), list(range(width)))
+    return builder.icmp_signed("<", order, _splat(builder, builder.trunc(count, INT), width))
+
+
+def _loader(vector: Vector) -> Any:
+    """(address, count): the first `count` floats, which may be more than fit or none, and then zeros."""
+
+    def emit(builder: Any, address: Any, count: Any) -> Any:
+        kind, source = vector.llvm, pointer(builder, address, vector.llvm)
+        result = cgutils.alloca_once(builder, kind)
+        with builder.if_else(builder.icmp_signed(">=", count, count.type(kind.count)), likely=True) as (
+            full,
+            partial,
+        ):
+            with full:
+                builder.store(builder.load(source, align=4), result)
+            with partial:
+                arguments = source, INT(4), _first(builder, count, kind.count), ir.Constant(kind, None)
+                builder.store(call(builder, f"llvm.masked.load.{_suffix(kind)}.p0", kind, *arguments), result)
+        return builder.load(result)
+
+    return primitive(vector, ADDRESS, COUNT)(emit)
+
+
+load, load_panel = _loader(REALS), _loader(PANEL_REALS)
+
+
+@primitive(types.void, ADDRESS, COUNT, None)
+def store(builder: Any, address: Any, count: Any, value: Any) -> None:
+    kind, target = value.type, pointer(builder, address, value.type)
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(kind.count)), likely=True) as (
+        full,
+        partial,
+    ):
+        with full:
+            builder.store(value, target, align=4)
+        with partial:
+            mask = _first(builder, count, kind.count)
+            call(builder, f"llvm.masked.store.{_suffix(kind)}.p0", ir.VoidType(), value, target, INT(4), mask)
+
+
+@primitive(types.void, ADDRESS)
+def prefetch(builder: Any, address: Any) -> None:
+    call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        pointer(builder, address, ir.IntType(8)),
+        INT(0),
+        INT(2),
+        INT(1),
+    )
+
+
+@primitive(types.float32, REALS)
+def total(builder: Any, x: Any) -> Any:
+    while (half := x.type.count // 2) > 0:
+        x = builder.fadd(_shuffle(builder, x, x, range(half)), _shuffle(builder, x, x, range(half, 2 * half)))
+    return builder.extract_element(x, INT(0))
+
+
+@primitive(types.float32, REALS)
+def largest(builder: Any, x: Any) -> Any:
+    return call(builder, f"llvm.vector.reduce.fmax.{_suffix(x.type)}", FLOAT, x)
+
+
+@primitive(PANEL_REALS, PANEL_REALS, ADDRESS, PANEL_REALS)
+def add_product(builder: Any, sums: Any, address: Any, b: Any) -> Any:
+    """sums + (the float at the address) * b."""
+    a = _splat(builder, builder.load(pointer(builder, address, FLOAT)), PANEL)
+    return call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, sums)
+
+
+class _BFloat(ir.Type):
+    """llvmlite does not know this LLVM type."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+@primitive(PANEL_REALS, PANEL_REALS, ADDRESS, PANEL_REALS)
+def add_pair_products(builder: Any, sums: Any, address: Any, b: Any) -> Any:
+    """As `add_product`, but each word holds two bfloat16s, and both products are added."""
+    a = _splat(builder, builder.load(pointer(builder, address, FLOAT)), PANEL)
+    if not NATIVE_BFLOAT16:
+        words = ir.VectorType(INT, PANEL)
+        for half in (
+            lambda x: builder.shl(x, words([16] * PANEL)),
+            lambda x: builder.and_(x, words([-65536] * PANEL)),
+        ):
+            factors = (builder.bitcast(half(builder.bitcast(x, words)), a.type) for x in (a, b))
+            sums = call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, *factors, sums)
+        return sums
+    parts = []
+    for start in range(0, PANEL, WIDTH):
+        part, *factors = (_shuffle(builder, x, x, range(start, start + WIDTH)) for x in (sums, a, b))
+        factors = [builder.bitcast(x, ir.VectorType(_BFloat(), 2 * WIDTH)) for x in factors]
+        parts.append(call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", part.type, part, *factors))
+    while len(parts) > 1:
+        parts = [
+            _shuffle(builder, x, y, range(2 * x.type.count))
+            for x, y in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    return parts[0]
+
+
+@intrinsic
+def transpose_square(typing: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
+    """Copy WIDTH rows of WIDTH words to as many columns. Pitches are in bytes."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> None:
+        def row(address: Any, pitch: Any, index: int) -> Any:
+            return pointer(builder, builder.add(address, builder.mul(pitch, pitch.type(index))), REALS.llvm)
+
+        rows = [builder.load(row(values[0], values[1], i), align=4) for i in range(WIDTH)]
+        span = WIDTH // 2
+        while span:
+            # Swap the off-diagonal blocks of this size, in every square twice as large.
+            low = [j if not j & span else WIDTH + j - span for j in range(WIDTH)]
+            for i in (i for i in range(WIDTH) if not i & span):
+                pair = rows[i], rows[i + span]
+                rows[i], rows[i + span] = (
+                    _shuffle(builder, *pair, low),
+                    _shuffle(builder, *pair, [j + span for j in low]),
+                )
+            span //= 2
+        for i, value in enumerate(rows):
+            builder.store(value, row(values[2], values[3], i), align=4)
+
+    return types.void(ADDRESS, COUNT, ADDRESS, COUNT), lower
+
+
+@helper
+def maximum(a: Vec, b: Vec) -> Vec:
+    """b where either is NaN."""
+    return where(a > b, a, b)
+
+
+@helper
+def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
+    """(2^n, e^r - 1) with x = n ln 2 + r. For x up to 88; 2^n is 0 below -87.7."""
+    x = maximum(real(-88.0), x)
+    # Adding 1.5 * 2^23 rounds to a whole number and leaves it, plus the exponent's bias, in the low bits.
+    shifted = x * real(1.4426950408889634) + real(12582912.0 + 127)
+    n = shifted - real(12582912.0 + 127)
+    r = x - n * real(0.693359375) + n * real(2.12194440e-4)
+    series = real(1 / 6) + r * (
+        real(0.0416666667) + r * (real(1 / 120) + r * (real(1 / 720) + r * real(1 / 5040)))
+    )
+    return as_real(as_whole(shifted) << whole(23)), r + r * r * (real(0.5) + r * series)
+
+
+@helper
+def exp(x: Vec) -> Vec:
+    power, rest = _exp_parts(x)
+    return power + power * rest
+
+
+@helper
+def sigmoid(x: Vec) -> Vec:
+    return real(1.0) / (real(1.0) + exp(real(0.0) - maximum(real(-80.0), x)))
+
+
+@helper
+def tanh(x: Vec) -> Vec:
+    # Through e^y - 1, which keeps its precision near zero.
+    power, rest = _exp_parts(maximum(real(-20.0), x) * real(-2.0))
+    less_one = power * rest + (power - real(1.0))
+    return less_one / (real(-2.0) - less_one)
