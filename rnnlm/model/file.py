@@ -46,7 +46,14 @@ def write_tensors(path: Path, header: Header, tensors: Mapping[str, np.ndarray])
     # One key, because safetensors writes several in a random order and equal runs should give equal bytes.
     metadata = {"rnnlm": msgspec.json.encode(header).decode()}
     with replacing(path) as partial:
-        partial.write_bytes(safetensors.numpy.save(dict(tensors), metadata))
+        # save_file lets other threads run, as save does not, but its file ignores the umask.
+        partial.touch()
+        mode = partial.stat().st_mode
+        try:
+            safetensors.numpy.save_file(dict(tensors), partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error).rpartition("I/O error: ")[2]) from error
+        partial.chmod(mode)
 
 
 def read_tensors(
