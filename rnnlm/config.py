@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Natural = Annotated[int, Meta(ge=0)]
@@ -55,6 +55,12 @@ class LayerConfig(Settings, frozen=True, kw_only=True, omit_defaults=True):
     tied: str | bool = False
     classes: Count = 50
     samples: Count = 512
+
+    def __post_init__(self) -> None:
+        # msgspec omits a default only if it is the very same object, and equal graphs must encode alike.
+        for key in structs.fields(self):
+            if getattr(self, key.name) == key.default:
+                structs.force_setattr(self, key.name, key.default)
 
 
 class ModelConfig(Settings, frozen=True, kw_only=True):

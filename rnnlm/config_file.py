@@ -16,7 +16,7 @@ from rnnlm.config import Config, DataConfig, LayerConfig, ModelConfig, TrainConf
 from rnnlm.errors import InputError
 
 RECIPES = Path(__file__).parent / "recipes"
-RUN_CONFIG = "config.toml"
+RUN_CONFIG, CHECKPOINT = "config.toml", "checkpoint.safetensors"
 
 # By optimiser and kind of cell: train.lrate, train.clip, train.weight_decay.
 OPTIMIZER_DEFAULTS = {
@@ -77,6 +77,8 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         values[key] = _expand(values[key], f"{origin(key)}: {key}")
         if key in _ANCHORED_PATHS:
             values[key] = os.path.realpath(Path("." if origin(key) == "--set" else base, values[key]))
+    if "train.init_from" in values and not any(key.startswith("model.") for key in values):
+        values["model.layers"] = _inherited_layers(values)
     return msgspec.convert(_nest(_defaults(values) | values), Config, strict=False)
 
 
@@ -288,6 +290,17 @@ def _defaults(values: Values) -> Values:
     if kind != _optimizer_and_cell(today | recorded):
         started_with = {key: value for key, value in started_with.items() if key not in _OPTIMIZER_KEYS}
     return today | dict(zip(_OPTIMIZER_KEYS, OPTIMIZER_DEFAULTS[kind], strict=True)) | started_with
+
+
+def _inherited_layers(values: Values) -> Any:
+    """The graph of train.init_from. A run that has started no longer needs that file."""
+    from rnnlm.model.file import SavedModel
+
+    out = Path(values["out"])
+    recorded = _read_run_config(out / RUN_CONFIG)
+    if "model.layers" in recorded and "train.init_from" in recorded and (out / CHECKPOINT).exists():
+        return recorded["model.layers"]
+    return msgspec.to_builtins(SavedModel.read(Path(values["train.init_from"])).graph.configs)
 
 
 def _read_run_config(path: Path) -> Values:

@@ -48,7 +48,7 @@ def start_run(config):
 
 def test_paths_follow_the_file_or_the_current_directory(load, tmp_path):
     assert (load().out, load().data.dir) == (str(tmp_path / "runs/mine"), str(tmp_path))
-    config = load("out=2024", "data.dir=d", "data.valid=v", "train.init_from=m")
+    config = load("out=2024", "data.dir=d", "data.valid=v", "train.init_from=m", "model.cell=gru")
     assert (config.out, config.train.init_from) == (str(tmp_path / "cwd/2024"), str(tmp_path / "cwd/m"))
     assert data_path(config, config.data.valid) == tmp_path / "cwd/d/v"
 

@@ -5,9 +5,10 @@ import functools
 import time
 from dataclasses import replace
 
+from rnnlm.config_file import CHECKPOINT
 from rnnlm.training.checkpoint import Checkpoint, gather_arrays
 from rnnlm.training.learner import Learner
-from rnnlm.training.run_directory import CHECKPOINT, RunDirectory
+from rnnlm.training.run_directory import RunDirectory
 from rnnlm.training.signals import StopRequests, stop_error
 from rnnlm.training.workers import Workers
 from rnnlm.training.writer import Writer

@@ -9,7 +9,7 @@ from itertools import chain
 from rnnlm.backend import open_backend
 from rnnlm.backend.plain import Backend
 from rnnlm.config import Config
-from rnnlm.config_file import require_data
+from rnnlm.config_file import CHECKPOINT, require_data
 from rnnlm.errors import InputError
 from rnnlm.model.parameters import Weights
 from rnnlm.training.checkpoint import Checkpoint, restore_arrays
@@ -21,7 +21,7 @@ from rnnlm.training.memory import require_memory
 from rnnlm.training.optimizers import build_optimizer
 from rnnlm.training.progress import Progress
 from rnnlm.training.reporter import Reporter
-from rnnlm.training.run_directory import CHECKPOINT, RunDirectory
+from rnnlm.training.run_directory import RunDirectory
 from rnnlm.training.schedule import may_average
 from rnnlm.training.signals import StopRequests
 from rnnlm.training.validation import Validator
@@ -60,12 +60,16 @@ def open_run(config: Config, profile: bool) -> Iterator[Run]:
                 yield run
             finally:
                 run.keeper.flush()
+            # The others stay until the leader has scored the test text.
+            workers.gather(None)
 
 
 def _set_up(
     config: Config, profile: bool, directory: RunDirectory, workers: Workers, stop: StopRequests
 ) -> Run:
     train = config.train
+    if train.lrate is None:
+        raise InputError("train.lrate is not set: make the config with load_config, which fills in defaults")
     checkpoint = directory.read_checkpoint()
     if checkpoint:
         require_same_settings(config, checkpoint)

@@ -13,7 +13,7 @@ import filelock
 import msgspec
 
 from rnnlm.config import Config
-from rnnlm.config_file import RUN_CONFIG, config_to_toml, is_run_config
+from rnnlm.config_file import CHECKPOINT, RUN_CONFIG, config_to_toml, is_run_config
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.errors import InputError, RnnlmError
 from rnnlm.files import PARTIAL_SUFFIX, write_atomically
@@ -24,13 +24,7 @@ from rnnlm.training.perplexity import Perplexity
 from rnnlm.training.progress import Progress
 from rnnlm.training.schedule import improvements, is_averaging
 
-CHECKPOINT, METRICS, VOCABULARY, TEST_RESULT = (
-    "checkpoint.safetensors",
-    "metrics.jsonl",
-    "vocab.txt",
-    "test.json",
-)
-LOCK = ".lock"
+METRICS, VOCABULARY, TEST_RESULT, LOCK = "metrics.jsonl", "vocab.txt", "test.json", ".lock"
 _LOG_SUFFIXES = (".log", ".out", ".err")
 
 
@@ -51,8 +45,7 @@ class RunDirectory:
         except OSError as error:
             raise RnnlmError(f"cannot write in {self.path}: {error.strerror or error}") from error
         try:
-            for leftover in self.path.glob(f".*.{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"):
-                leftover.unlink()
+            self._clear_unfinished_writes()
             yield
         finally:
             lock.release()
@@ -102,6 +95,13 @@ class RunDirectory:
 
     def _holds(self, name: str, content: bytes) -> bool:
         return (self.path / name).is_file() and (self.path / name).read_bytes() == content
+
+    def _clear_unfinished_writes(self) -> None:
+        leftovers = list(self.path.glob(f".*.{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"))
+        if leftovers:
+            # safetensors fills our partial file by way of one of its own.
+            for leftover in (*self.path.glob(".tmp??????"), *leftovers):
+                leftover.unlink()
 
     def _require_own(self) -> None:
         if not self.path.exists():

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rnnlm.backend.cuda import has_nvidia_gpu, nccl
+from rnnlm.backend.cuda import gpu_count, nccl
 from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array
 from rnnlm.config import TrainConfig
@@ -75,8 +75,7 @@ class MpiWorkers(Workers):
         machine = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
         if hasattr(os, "sched_getaffinity"):
             os.sched_setaffinity(0, share_of_cores(machine.allgather(os.sched_getaffinity(0)), machine.rank))
-        gpus = nccl.gpu_count() if device != "cpu" and has_nvidia_gpu() else 0
-        return device_of_rank(device, machine.rank, gpus)
+        return device_of_rank(device, machine.rank, 0 if device == "cpu" else gpu_count())
 
     def gradient_sharer(self, backend: Backend) -> Callable[[Array], None]:
         if len(set(self.gather(backend.xp.__name__))) > 1:
