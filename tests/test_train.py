@@ -1,0 +1,210 @@
+import json
+import logging
+import math
+import re
+import shutil
+import threading
+
+import numpy as np
+import pytest
+from runs import DATA, Project, generate_text
+
+from rnnlm.config_file import load_config
+from rnnlm.errors import InputError, RnnlmError
+from rnnlm.model.file import SavedModel
+from rnnlm.trainer import train
+from rnnlm.training.learner import Learner
+from rnnlm.training.memory import cgroup_limits
+from rnnlm.training.perplexity import perplexity
+from rnnlm.training.writer import Writer
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The arguments of every training step."""
+    taken, step = [], Learner.step
+
+    def recording(self, *arguments):
+        taken.append(arguments)
+        step(self, *arguments)
+
+    monkeypatch.setattr(Learner, "step", recording)
+    return taken
+
+
+def count_tokens(path):
+    return sum(len(line.split()) + 1 for line in path.read_text().splitlines())
+
+
+@pytest.mark.parametrize(
+    "setting", ["data.mode=sentence", "data.mode=stream", "model.output=class", "model.output=sampled"]
+)
+def test_learns_and_counts_every_token(project, setting):
+    sizes = "model.classes=5", "model.samples=8"
+    results = project.train("run", setting, *sizes, "data.test=valid.txt")
+    assert [result.epoch for result in results] == [1, 2, 3]
+    assert results[-1].val_ppl < 0.6 * results[0].train_ppl
+    assert {result.train_tokens for result in results} == {count_tokens(project.path / "train.txt")}
+    assert {result.val_tokens for result in results} == {count_tokens(project.path / "valid.txt")}
+    assert [line["val_ppl"] for line in project.metrics("run")] == [result.val_ppl for result in results]
+    test = json.loads(project.files("run")["test.json"])
+    assert list(test) == ["file", "sentences", "words", "oovs", "tokens", "logprob", "ppl", "ppl_known"]
+    assert test["ppl"] == pytest.approx(min(result.val_ppl for result in results), rel=1e-5)
+    words = SavedModel.read(project.path / "run").vocabulary.words
+    assert project.files("run")["vocab.txt"].decode().splitlines() == list(words)
+
+
+def test_a_text_smaller_than_a_batch(project):
+    (project.path / "train.txt").write_text("a b\n")
+    for mode in ("sentence", "stream"):
+        assert [result.train_tokens for result in project.train(mode, f"data.mode={mode}")] == [3, 3, 3]
+
+
+def test_a_worse_epoch_halves_the_rate_and_leaves_the_best_model(project):
+    lines = (project.path / "valid.txt").read_text().splitlines()
+    (project.path / "valid.txt").write_text("".join(" ".join(line.split()[::-1]) + "\n" for line in lines))
+    results = project.train("run", "train.epochs=9", "train.patience=2", "train.keep_epochs=true")
+    assert [result.lrate for result in results] == [0.02, 0.02, 0.01]
+    files = project.files("run")
+    assert files["best.safetensors"] == files["epoch-1.safetensors"] != files["epoch-3.safetensors"]
+    assert len(project.train("run", "train.epochs=20", "train.patience=2")) == 3
+
+
+def test_the_steps_follow_warm_up_and_the_linear_fall(project, steps):
+    results = project.train("run", "train.schedule=linear", "train.decay_share=0.5", "train.warmup_steps=4")
+    tokens, rates = np.array([(tokens, rate) for _, tokens, rate, _ in steps]).T
+    left = 1 - (tokens.cumsum() - tokens) / tokens.sum()
+    ramp = np.minimum(np.arange(1, len(steps) + 1) / 4, 1)
+    np.testing.assert_allclose(rates, 0.02 * ramp * np.minimum(left / 0.5, 1))
+    assert [result.lrate for result in results] == pytest.approx([0.02, 0.02, 0.02 * 2 / 3])
+
+
+def test_the_average_is_what_is_validated_and_saved(project):
+    plain = project.train("plain", "train.schedule=constant")
+    keys = "train.schedule=constant", "train.average_after=1", "data.test=valid.txt"
+    averaged = project.train("averaged", *keys)
+    assert [result.train_ppl for result in averaged] == pytest.approx([result.train_ppl for result in plain])
+    assert averaged[0].val_ppl == pytest.approx(plain[0].val_ppl)
+    assert averaged[2].val_ppl != pytest.approx(plain[2].val_ppl)
+    assert json.loads(project.files("averaged")["test.json"])["ppl"] == pytest.approx(averaged[2].val_ppl)
+
+
+def test_short_epochs_carry_on_through_the_passes(project):
+    keys = "data.mode=stream", "train.schedule=constant"
+    whole = project.train("whole", *keys, "train.epochs=2")
+    tokens = 2 * whole[0].train_tokens
+    project.train("one", *keys, "train.epochs=1", f"train.epoch_words={tokens}")
+    project.train(
+        "steps",
+        *keys,
+        f"train.epochs={project.checkpoint('whole').arrays['counts'][0]}",
+        "train.epoch_words=1",
+    )
+    for name in ("one", "steps"):
+        assert sum(line["train_tokens"] for line in project.metrics(name)) == tokens
+        assert project.metrics(name)[-1]["val_ppl"] == whole[-1].val_ppl
+
+
+def test_each_pass_is_shuffled_unless_that_is_turned_off(project, steps):
+    for shuffle in ("true", "false"):
+        steps.clear()
+        project.train(shuffle, f"train.shuffle={shuffle}", "train.epochs=2")
+        starts = [planes for planes, *_ in steps if not planes[2, 0].any()]
+        same_order = any(np.array_equal(starts[0][2], later[2]) for later in starts[1:])
+        assert same_order == (shuffle == "false")
+
+
+def test_init_from_takes_the_graph_the_vocabulary_and_the_weights(project):
+    source = project.train("source")
+    project.config_file.write_text(DATA)
+    (project.path / "train.txt").write_text(generate_text(50, seed=3, words=40))
+    keys = f"train.init_from={project.path / 'source'}", "train.lrate=0"
+    assert project.train("adapted", *keys, "train.epochs=1")[0].val_ppl == source[-1].val_ppl
+    shapes = "model.embedding=16", "model.hidden=16"
+    assert project.train("regularised", *keys, *shapes, "model.dropout=0.5")[0].val_ppl == source[-1].val_ppl
+    with pytest.raises(InputError, match=r"init_from: rnn0\.weight_ih is \[64, 16\] in .* but \[48, 16\]"):
+        project.train("other", *keys, *shapes, "model.cell=gru")
+    shutil.rmtree(project.path / "source")
+    assert len(project.train("adapted", *keys)) == 3
+    assert len(train(load_config(project.path / "adapted", ["train.epochs=4"]))) == 4
+
+
+def test_divergence_leaves_the_best_model(project, monkeypatch):
+    project.train("run", "train.epochs=1")
+    before, step = project.files("run"), Learner.step
+    monkeypatch.setattr(
+        Learner, "step", lambda self, planes, tokens, *_: step(self, planes, tokens, math.nan)
+    )
+    with pytest.raises(RnnlmError, match=r"diverged.*lower train\.lrate") as failure:
+        project.train("run", "train.checkpoint_seconds=0")
+    assert failure.value.exit_status == 1
+    for name in ("best.safetensors", "checkpoint.safetensors", "metrics.jsonl"):
+        assert project.files("run")[name] == before[name]
+
+
+def test_a_huge_perplexity_is_still_a_number(project):
+    assert math.isfinite(perplexity(-1e30, 1))
+    project.train("run", "train.lrate=1000", "train.weight_decay=0", "train.epochs=1")
+    assert 1e100 < project.metrics("run")[0]["val_ppl"] < math.inf
+
+
+def test_the_log(project, caplog):
+    (project.path / "valid.txt").write_text("w1 w2 never-seen\n")
+    with caplog.at_level(logging.INFO, "rnnlm"):
+        project.train("run", "train.log_words=400", "train.epochs=1", profile=True)
+    timers = r"words: log probability per word -\d\.\d+, [\d,]+ words/s; reading .* s, network .* s, updating"
+    assert len(re.findall(timers, caplog.text)) == count_tokens(project.path / "train.txt") // 400
+    for expected in ("precision: float32", "1 OOVs (25.00%)", "epoch 1 took", "Total time", "operation"):
+        assert expected in caplog.text
+
+
+def test_the_loop_seldom_waits_for_the_device(project, steps, monkeypatch):
+    tallies, tally = [], Learner.tally
+    monkeypatch.setattr("rnnlm.training.keeper.LOOK_SECONDS", 1e6)
+    monkeypatch.setattr(Learner, "tally", lambda self: tallies.append(self.steps) or tally(self))
+    project.train("run", "train.epochs=1")
+    assert tallies == [1, len(steps)]
+
+
+def test_a_model_too_large_for_memory_is_refused(project):
+    with pytest.raises(InputError, match=r"GiB of memory.*lower model\.hidden"):
+        project.train("run", "model.hidden=5000000")
+
+
+def test_memory_limits_of_both_kinds_of_control_group(tmp_path):
+    limits = {
+        "job/memory.max": "1000\n",
+        "job/step/memory.max": "max\n",
+        "memory/old/memory.limit_in_bytes": "7",
+    }
+    for name, limit in limits.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(limit)
+    (tmp_path / "cgroup").write_text("0::/job/step\n3:cpu:/job\n4:memory:/old\n")
+    assert list(cgroup_limits(tmp_path / "cgroup", tmp_path)) == [1000, 7]
+
+
+def test_a_newer_save_supersedes_only_what_it_covers():
+    writer, begun, release, written = Writer(), threading.Event(), threading.Event(), []
+    writer.submit(lambda: (begun.set(), release.wait()), frozenset(["checkpoint"]))
+    begun.wait()
+    for number, models in enumerate([["best"], [], ["best"], [], []]):
+        writer.submit(lambda number=number: written.append(number), frozenset(["checkpoint", *models]))
+    release.set()
+    writer.flush()
+    assert written == [2, 4]
+
+
+def test_a_failed_save_stops_the_later_ones():
+    writer, release, written = Writer(), threading.Event(), []
+    writer.submit(lambda: release.wait() / 0, frozenset("a"))
+    writer.submit(lambda: written.append("b"), frozenset("b"))
+    release.set()
+    with pytest.raises(ZeroDivisionError):
+        writer.flush()
+    assert not written
