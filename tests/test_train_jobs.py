@@ -1,15 +1,17 @@
 """`rnnlm train` as a batch job meets it."""
 
+import json
 import os
 import pty
 import resource
 import signal
 import subprocess
+import sys
 import termios
 from contextlib import suppress
 
 import pytest
-from runs import ENDLESS, ROOT, Project, epoch_lines, finish, run, started, wait_until
+from runs import ENDLESS, ROOT, Project, epoch_lines, finish, generate_text, run, started, wait_until
 
 from rnnlm.errors import InputError, RnnlmError
 from rnnlm.files import cache_directory
@@ -128,3 +130,16 @@ def test_the_slurm_example_passes_the_signal_on_and_requeues(project):
         process.send_signal(signal.SIGUSR1)
         assert finish(process).returncode == 0
     assert (project.path / "requeued").read_text() == "requeue 7\n"
+
+
+def test_the_test_figure_is_that_of_eval(project):
+    """Long enough for validation to cut it into lanes, which the test figure must not do."""
+    text = project.path / "valid.txt"
+    text.write_text(generate_text(2000, seed=2, words=32))
+    keys = "data.mode=stream", "precision=bfloat16", "data.test=valid.txt", "train.epochs=1"
+    (result,) = project.train("run", *keys)
+    options = "--model", project.path / "run", "--device", "cpu", "--threads", "1", "--json"
+    evaluated = json.loads(run([sys.executable, "-m", "rnnlm", "eval", *options, text]).stdout)
+    test = json.loads(project.files("run")["test.json"])
+    assert test == evaluated
+    assert 0 < abs(result.val_ppl / test["ppl"] - 1) < 0.005
