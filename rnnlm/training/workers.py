@@ -18,7 +18,7 @@ from rnnlm.errors import InputError, RnnlmError, import_extra
 from rnnlm.model.layer import Shape
 
 # How long a rank that has failed waits to see whether the others fail too.
-GRACE_SECONDS = 3.0
+GRACE_SECONDS = 2.0
 _LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 
 Item = TypeVar("Item")
@@ -93,6 +93,8 @@ class MpiWorkers(Workers):
             if time.monotonic() > deadline:
                 expected = isinstance(error, RnnlmError | OSError | MemoryError | KeyboardInterrupt)
                 logger.error("rnnlm: rank %d: %s", self.rank, error, exc_info=None if expected else error)
+                # On an abort the launcher drops the output that it has not yet passed on.
+                time.sleep(1.0)
                 self._world.Abort(status)
             time.sleep(0.01)
         if interrupted or not self.leads:
