@@ -1,0 +1,55 @@
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+# Compiled kernels are kept between runs of the suite, and apart from the user's own.
+os.environ.setdefault("RNNLM_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "rnnlm"))
+
+
+@functools.cache
+def _gpu_driver():
+    from rnnlm.backend.cuda import has_nvidia_gpu, open_gpu
+
+    return open_gpu(0, "float32").driver if has_nvidia_gpu() else None
+
+
+@pytest.fixture
+def gpu():
+    if _gpu_driver() is None:
+        pytest.skip("needs an NVIDIA GPU")
+    return _gpu_driver()
+
+
+@pytest.fixture
+def emulated():
+    from emulator import EmulatedDriver
+
+    if not shutil.which("g++"):
+        pytest.skip("needs g++ to run CUDA kernels on the host")
+    return EmulatedDriver()
+
+
+@pytest.fixture(params=["emulated", "gpu"])
+def driver(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cpu", "emulated", "gpu"])
+def open_tuned(request):
+    """Opens a tuned back end that takes its threaded and wide paths on small arrays too."""
+    from rnnlm.backend.cpu.backend import CpuBackend
+    from rnnlm.backend.cuda.backend import CudaBackend
+
+    def open_in(precision):
+        if request.param == "cpu":
+            backend = CpuBackend(precision, threads=3)
+            backend.grain = 1
+        else:
+            backend = CudaBackend(request.getfixturevalue(request.param), precision)
+            backend.wide_from = 64
+        return backend
+
+    return open_in

@@ -1,0 +1,153 @@
+"""Each tuned back end against the plain one, on odd sizes."""
+
+import numpy as np
+import pytest
+from networks import MODELS, assert_close, make_graph, make_planes, make_weights, train_briefly
+
+from rnnlm.backend import formula
+from rnnlm.backend.plain import Backend, Softmax
+from rnnlm.model.evaluator import Evaluator
+from rnnlm.model.layer import Shape
+from rnnlm.training.optimizers import AdamW, Sgd
+
+# A GPU keeps gate and logit gradients in bfloat16, where the plain path rounds them only within products.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
+each_precision = pytest.mark.parametrize("precision", TOLERANCES)
+
+
+def both(open_tuned, precision, compute):
+    """Record `compute(backend, random)` on each back end, run it, and return the arrays that it names."""
+    results = []
+    for backend in (open_tuned(precision), Backend(precision)):
+        with backend.record() as program:
+            arrays = compute(backend, np.random.default_rng(0))
+        program.run()
+        results.append({name: backend.download(array) for name, array in arrays.items()})
+    return results
+
+
+@each_precision
+@pytest.mark.parametrize("name", MODELS)
+def test_training_steps(open_tuned, name, precision):
+    graph, shape = make_graph(MODELS[name]), Shape(4, 3)
+    tuned, plain = (
+        train_briefly(b, graph, shape, Sgd(), 1.0) for b in (open_tuned(precision), Backend(precision))
+    )
+    assert_close(tuned, plain, TOLERANCES[precision])
+
+
+@pytest.mark.parametrize("optimizer", [Sgd(0.9, 0.01), AdamW(weight_decay=0.1)])
+def test_optimizers(open_tuned, optimizer):
+    graph, shape = make_graph(MODELS["lstm"]), Shape(4, 3)
+    tuned, plain = (
+        train_briefly(b, graph, shape, optimizer, 0.01) for b in (open_tuned("float32"), Backend())
+    )
+    assert_close(tuned, plain, 1e-3)
+
+
+@each_precision
+@pytest.mark.parametrize("shape", [Shape(1, 1), Shape(3, 11)])
+@pytest.mark.parametrize("hidden", [1, 37])
+def test_evaluation_in_chunks(open_tuned, hidden, shape, precision):
+    graph, results = make_graph(MODELS["tanh"] | {"cell": "lstm", "hidden": [hidden]}, words=101), []
+    for backend in (open_tuned(precision), Backend(precision)):
+        backend.logits_per_chunk = 1000
+        evaluator = Evaluator(graph, make_weights(backend, graph), shape)
+        results.append({seed: evaluator.logprobs(make_planes(shape, 101, seed)) for seed in range(2)})
+    assert_close(*results, TOLERANCES[precision] / 10)
+
+
+@each_precision
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (1, 33, 70), (7, 1, 5), (13, 19, 1), (20, 65, 131), (451, 803, 17), (5, 9, 4711)]
+)
+def test_products(open_tuned, sizes, precision):
+    rows, depth, columns = sizes
+
+    def compute(backend, random):
+        def operand(height, width, transposed):
+            stored = backend.operand(
+                backend.array(random.normal(size=(width, height) if transposed else (height, width)))
+            )
+            return stored.T if transposed else stored
+
+        results = {}
+        for turned in np.ndindex(2, 2):
+            a, b = operand(rows, depth, turned[0]), operand(depth, columns, turned[1])
+            results[turned] = backend.array(random.normal(size=(rows, columns)))
+            backend.matmul(results[turned], a, b)
+            backend.matmul(results[turned], a, backend.pack(b), accumulate=True)
+        return results
+
+    assert_close(*both(open_tuned, precision, compute), 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (70, 37), (2, 2051), (1100, 3)])
+def test_sums_gather_and_scatter(open_tuned, shape):
+    def compute(backend, random):
+        x = backend.array(random.normal(size=shape) + 1)
+        ids = backend.array(random.integers(5, size=(shape[0], 1)), np.uint32)
+        shapes = {
+            "down": (1, shape[1]),
+            "across": (shape[0], 1),
+            "set": (6, shape[1]),
+            "added": (6, shape[1]),
+            "taken": shape,
+        }
+        out = {name: backend.array(random.normal(size=size)) for name, size in shapes.items()}
+        backend.sum(formula.same, 0, out["down"], x, accumulate=True)
+        backend.sum(formula.square, 1, out["across"], x)
+        backend.scatter(out["set"], ids, x)
+        backend.scatter(out["added"], ids, x, accumulate=True)
+        backend.gather(out["taken"], out["set"], ids)
+        return out
+
+    assert_close(*both(open_tuned, "float32", compute), 1e-5)
+
+
+@pytest.mark.parametrize("columns", [1, 2, 517, 10_001, 50_021])
+def test_softmax(open_tuned, columns):
+    def compute(backend, random):
+        logits = backend.array(random.normal(size=(3, columns)) * [[1], [10], [300]])
+        bias, weights = backend.array(random.normal(size=(1, columns))), backend.array(random.random((3, 1)))
+        targets, logprob = (
+            backend.array(np.array([[0], [columns - 1], [columns // 2]]), np.uint32),
+            backend.zeros(3, 1),
+        )
+        backend.softmax(Softmax(logits, bias, targets, logprob, None, weights, logits))
+        return {"logprob": logprob, "gradient": logits}
+
+    tuned, plain = both(open_tuned, "float32", compute)
+    for name in plain:
+        np.testing.assert_allclose(tuned[name], plain[name], rtol=1e-4, atol=1e-6)
+
+
+def activations(x):
+    return formula.tanh(x), formula.sigmoid(x)
+
+
+def test_activations_are_accurate_everywhere(open_tuned):
+    sizes = np.concatenate([[0, np.inf, np.nan], np.geomspace(1e-20, 1e20, 500), np.linspace(0, 100, 2000)])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)[None]
+    backend = open_tuned("float32")
+    outputs = [backend.zeros(*x.shape) for _ in range(2)]
+    with backend.record() as program:
+        backend.map(activations, outputs, backend.array(x))
+    program.run()
+    np.testing.assert_allclose(backend.download(outputs[0]), np.tanh(x.astype(float)), rtol=5e-7)
+    np.testing.assert_allclose(
+        backend.download(outputs[1]), formula.sigmoid(x.astype(float)), rtol=3e-6, atol=1e-15
+    )
+
+
+@each_precision
+def test_divergence_shows_in_the_loss_and_does_not_hang(open_tuned, precision):
+    changes = train_briefly(open_tuned(precision), make_graph(MODELS["lstm"]), Shape(4, 3), Sgd(), np.inf)
+    assert np.isnan(changes["logprob"]).any()
+
+
+def test_a_run_repeats_bit_for_bit(open_tuned):
+    graph = make_graph(MODELS["lstm"])
+    assert_close(
+        *(train_briefly(open_tuned("bfloat16"), graph, Shape(4, 3), Sgd(), 1.0) for _ in range(2)), 0
+    )
