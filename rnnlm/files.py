@@ -7,11 +7,11 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rnnlm.errors import RnnlmError
+from rnnlm.errors import InputError, RnnlmError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -35,6 +35,20 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def write_outputs(files: Mapping[Path, bytes], inputs: Sequence[Path]) -> None:
+    """Write the files that a command's --out names, but never over one of its inputs."""
+    for path in files:
+        if path.resolve() in (source.resolve() for source in inputs):
+            raise InputError(f"--out would overwrite the input {path}")
+        if path.exists() and not path.is_file():
+            raise InputError(f"--out: {path} is not a file")
+        if path.parent.is_file():
+            raise InputError(f"--out: {path.parent} is not a directory")
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path.resolve(), content)
 
 
 def _sync(path: Path) -> None:

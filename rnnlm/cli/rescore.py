@@ -55,7 +55,7 @@ def command(
     import shlex
 
     from rnnlm.inference.nbest import read_costs, read_nbest, read_references
-    from rnnlm.inference.rescoring import Rescorer, Weights, error_rates, tune_weights
+    from rnnlm.inference.rescoring import Rescorer, Weights, total_errors, tune_weights
     from rnnlm.inference.word_errors import count_errors
 
     require("arpa_path", "arpa_weight")
@@ -80,7 +80,7 @@ def command(
     best = zip(lists.utterances, rescorer.choose(weights), strict=True)
     print_lines(f"{utterance} {lists.sentences[row]}".rstrip() for utterance, row in best)
     if errors is not None:
-        for name, count in error_rates(rescorer, errors, weights).items():
+        for name, count in total_errors(rescorer, errors, weights).items():
             share = f"{count / errors.words:.2%} ({count:,} errors in {errors.words:,} words)"
             click.echo(f"{name:<10} WER {share}", err=True)
 

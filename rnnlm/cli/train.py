@@ -2,6 +2,7 @@
 
 import click
 
+import rnnlm
 from rnnlm.training.signals import StopRequests
 
 
@@ -25,11 +26,9 @@ def command(source: str, overrides: tuple[str, ...], profile: bool) -> None:
     """
     # Before the imports, so that even an early signal gives status 75.
     with StopRequests():
-        from rnnlm.config_file import load_config
-        from rnnlm.trainer import train
         from rnnlm.training.progress import EpochResult
 
         def print_epoch(result: EpochResult) -> None:
             click.echo(f"Epoch {result.epoch}: {result.lrate:f} {result.train_ppl:f} {result.val_ppl:f}")
 
-        train(load_config(source, overrides), profile=profile, on_epoch=print_epoch)
+        rnnlm.train(source, overrides, profile=profile, on_epoch=print_epoch)

@@ -5,8 +5,7 @@ from typing import Any
 
 import click
 
-from rnnlm.errors import InputError
-from rnnlm.files import write_atomically
+from rnnlm.files import write_outputs
 
 
 @click.command("vocab")
@@ -43,7 +42,7 @@ def command(texts: tuple[Path, ...], classes: int | None, out: Path | None, **se
     if settings["unit"] == "sentencepiece":
         if out is None or classes or settings["min_count"] > 1:
             raise click.UsageError("--unit sentencepiece needs --out, and takes no --classes or --min-count")
-        _write({out: train_sentencepiece(texts, settings["vocab_size"])}, texts)
+        write_outputs({out: train_sentencepiece(texts, settings["vocab_size"])}, texts)
         return
 
     vocabulary = build_vocabulary(DataConfig(train="", valid="", **settings), texts, classes)
@@ -57,20 +56,7 @@ def command(texts: tuple[Path, ...], classes: int | None, out: Path | None, **se
     if out is None:
         click.echo(listing.encode(), nl=False)
     else:
-        _write({out / name: content.encode() for name, content in files.items()}, texts)
+        write_outputs({out / name: content.encode() for name, content in files.items()}, texts)
     click.echo(
         f"{len(words):,} entries; <unk> is {counts[vocabulary.unk] / sum(counts):.2%} of the tokens", err=True
     )
-
-
-def _write(files: dict[Path, bytes], texts: tuple[Path, ...]) -> None:
-    for path in files:
-        if path.resolve() in (text.resolve() for text in texts):
-            raise InputError(f"--out would overwrite the text {path}")
-        if path.exists() and not path.is_file():
-            raise InputError(f"--out: {path} is not a file")
-        if path.parent.is_file():
-            raise InputError(f"--out: {path.parent} is not a directory")
-    for path, content in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)

@@ -71,5 +71,5 @@ class DynamicEvaluator:
     def logprobs(self, planes: np.ndarray) -> np.ndarray:
         """ln P of each target, [T, 1], from the weights as they were before this window."""
         learner = self._learner
-        learner.step(planes, np.count_nonzero(planes[MASK]), self._rate)
+        learner.step(planes, int(np.count_nonzero(planes[MASK])), self._rate)
         return learner.backend.download(learner.network.window.logprob)

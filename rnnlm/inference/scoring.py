@@ -18,6 +18,7 @@ from rnnlm.inference.trie import TrieScorer
 logger = logging.getLogger("rnnlm")
 
 REMEMBERED_TOKENS = 2**20
+_MANY_UNKNOWN = 50
 
 
 class Score(NamedTuple):
@@ -48,6 +49,7 @@ class Scorer:
         self._recent: dict[bytes, np.ndarray] = {}
         self._older: dict[bytes, np.ndarray] = {}
         self._recent_tokens = 0
+        self._warned = False
 
     def __call__(self, sentences: Sequence[list[str]]) -> list[Score]:
         """Each sentence is its words, as `split_words` gives them."""
@@ -59,6 +61,9 @@ class Scorer:
         ids = np.array(self._vocabulary.lookup(chain.from_iterable(units)), np.int32)
         unknown = ids == OOV
         ids[unknown] = self._vocabulary.unk
+        if not self._warned and unknown.sum() > max(len(ids) / 2, _MANY_UNKNOWN):
+            logger.warning("warning: the model knows few of these words: does their case match its text's?")
+            self._warned = True
 
         logprobs = self._network_logprobs([ids[span].tobytes() for span in spans])
         logprobs -= self._unk_penalty * unknown

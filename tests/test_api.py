@@ -1,0 +1,98 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from networks import MODELS
+from tiny_models import reference_logprobs, save_tiny_model
+
+import rnnlm
+from rnnlm.inference import model as model_module
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys; from rnnlm.cli import group; group(['--help'], standalone_mode=False); "
+        "assert not {'numpy', 'numba', 'matplotlib', 'msgspec'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(rnnlm, name)) for name in rnnlm.__all__)
+    assert not hasattr(rnnlm, "Modle")
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_steps_follow_reordered_hypotheses(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(model_module, "STEP_LANES", 4)
+    model = rnnlm.load(save_tiny_model(tmp_path, kind), device="cpu")
+    _, empty = model.start()
+    _, state = model.step(model.encode("the a b"), empty[[0, 0, 0]])
+    model.sample(3, seed=0, max_length=3)
+    logprobs, _ = model.step(model.encode("c market fell b a"), state[[2, 0, 0, 1, 1]])
+    assert np.exp(logprobs).sum(axis=1) == pytest.approx(1, rel=1e-5)
+    expected = [
+        reference_logprobs(model.saved, f"{start} rose")[2]
+        for start in ("b c", "the market", "the fell", "a b", "a a")
+    ]
+    assert logprobs[:, model.encode("rose")[0]] == pytest.approx(expected, rel=1e-5)
+
+
+def test_misuse_is_refused(tmp_path):
+    model = rnnlm.load(save_tiny_model(tmp_path), device="cpu")
+    _, state = model.start()
+    for ids in ([1, 2], [-1], [len(model.vocabulary)], ["the"]):
+        with pytest.raises(rnnlm.InputError):
+            model.step(ids, state)
+    with pytest.raises(TypeError, match="list"):
+        model.score("the market")
+    with pytest.raises(rnnlm.InputError, match="no model"):
+        rnnlm.load(tmp_path / "missing", device="cpu")
+
+
+def test_the_documented_python_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train.txt", "valid.txt", "test.txt"):
+        Path(name).write_text("the market fell\nthe market rose\n" * 40)
+    Path("small.toml").write_text(
+        'device = "cpu"\n[data]\ntrain = "train.txt"\nvalid = "valid.txt"\n'
+        "[model]\nembedding = 8\nhidden = [8]\n[train]\nbatch_size = 2\nbptt = 4\nlrate = 0.03\n"
+    )
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    model, (score, words) = names["model"], max(names["finished"])
+    assert model.perplexity("valid.txt").ppl == pytest.approx(
+        min(e.val_ppl for e in names["epochs"]), rel=0.02
+    )
+    assert model.vocabulary.decode(words) in ("the market fell", "the market rose")
+    assert [score] == pytest.approx(model.score([model.vocabulary.decode(words)]), abs=1e-4)
+
+
+def test_the_example_script_tunes_on_one_set_and_rescores_another(tmp_path):
+    save_tiny_model(tmp_path)
+    for name in ("dev", "test"):
+        (tmp_path / f"{name} $set.nbest").write_text(f"{name}-1 the zebra\n{name}-2 the market\n")
+        (tmp_path / f"{name} $set.cost").write_text(f"{name}-1 0\n{name}-2 100\n")
+    (tmp_path / "dev $set.ref").write_text("dev the market\n")
+    (tmp_path / "rnnlm").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m rnnlm "$@"\n')
+    (tmp_path / "rnnlm").chmod(0o755)
+    result = subprocess.run(
+        [
+            ROOT / "examples/rescore.sh",
+            tmp_path,
+            tmp_path / "dev $set",
+            tmp_path / "test $set",
+            "--device=cpu",
+        ],
+        env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stdout) == (0, "test the market\n"), result.stderr

@@ -1,0 +1,139 @@
+import json
+import math
+
+import numpy as np
+import pytest
+from networks import MODELS
+from tiny_models import ARPA, reference_logprobs, run, save_tiny_model
+
+import rnnlm
+from rnnlm.corpus.units import SPACE, Pieces, train_sentencepiece
+from rnnlm.inference.mixing import best_weight
+
+LINES = ["the market fell", "zebra <unk> rose", "the market"]
+OOV_POSITION = 4
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text("\n\n".join(LINES) + "\n")
+    return path
+
+
+@pytest.fixture
+def arpa(tmp_path):
+    path = tmp_path / "lm.arpa"
+    path.write_text(ARPA)
+    return path
+
+
+def evaluate(*arguments, stdin=None):
+    return [*map(json.loads, run("eval", "--json", *arguments, stdin=stdin).stdout.splitlines())]
+
+
+def reference(saved, mode):
+    streams = [LINES] if mode == "stream" else [[line] for line in LINES]
+    return np.concatenate([reference_logprobs(saved, *stream) for stream in streams])
+
+
+@pytest.mark.parametrize(("mode", "other"), [("sentence", "stream"), ("stream", "sentence")])
+def test_counts_and_perplexity_in_each_mode(tmp_path, text, mode, other):
+    saved = rnnlm.load(save_tiny_model(tmp_path, mode=mode), device="cpu").saved
+    logprobs = reference(saved, mode)
+    assert evaluate("--model", tmp_path, text) == [
+        {
+            "file": str(text),
+            "sentences": 3,
+            "words": 8,
+            "oovs": 1,
+            "tokens": 11,
+            "logprob": pytest.approx(logprobs.sum()),
+            "ppl": pytest.approx(math.exp(-logprobs.mean())),
+            "ppl_known": pytest.approx(math.exp(-np.delete(logprobs, OOV_POSITION).mean())),
+        }
+    ]
+    (changed,) = evaluate("--model", tmp_path, "--mode", other, text)
+    assert changed["logprob"] == pytest.approx(reference(saved, other).sum())
+
+
+def test_plain_output_and_config(tmp_path, text):
+    model = rnnlm.load(save_tiny_model(tmp_path, blank_lines="keep"), device="cpu")
+    config = tmp_path / "run.toml"
+    config.write_text('out = "."\n[data]\ntrain = "x"\nvalid = "y"\ntest = "text.txt"\n')
+    result = run("eval", "--config", config)
+    assert result.stdout == f"{text}\t{model.perplexity(text).ppl:f}\n"
+    assert "13 tokens" in result.stderr
+    assert run("eval", "--model", tmp_path).exit_code == 2
+
+
+def test_an_empty_or_missing_text_is_named(tmp_path):
+    model = rnnlm.load(save_tiny_model(tmp_path), device="cpu")
+    (tmp_path / "empty.txt").write_text("\n<s> </s>\n")
+    for name in ("empty.txt", "missing.txt"):
+        with pytest.raises(rnnlm.InputError, match=name):
+            model.perplexity(tmp_path / name)
+
+
+@pytest.mark.parametrize("mode", ["sentence", "stream"])
+def test_mixing_is_word_by_word_with_no_penalty(tmp_path, text, arpa, mode):
+    saved = rnnlm.load(save_tiny_model(tmp_path, mode=mode), device="cpu").saved
+    ngram = rnnlm.ArpaModel(arpa).score([line.split() for line in LINES]).logprobs
+    mixed = np.log(0.75 * np.exp(reference(saved, mode)) + 0.25 * np.exp(ngram))
+    options = "--model", tmp_path, "--arpa", arpa, "--arpa-weight", 0.25
+    for result in evaluate(*options, text, "-", stdin=text.read_text()):
+        assert result["logprob"] == pytest.approx(mixed.sum())
+        assert result["ppl_known"] == pytest.approx(math.exp(-np.delete(mixed, OOV_POSITION).mean()))
+
+
+def test_the_tuned_weight_is_the_best(tmp_path, text, arpa):
+    model = rnnlm.load(save_tiny_model(tmp_path), device="cpu")
+    (tuned,) = evaluate("--model", tmp_path, "--arpa", arpa, "--tune-arpa", text)
+    ngram = rnnlm.ArpaModel(arpa)
+    for weight in (0, 0.25, 0.5, 0.75, 0.9, 1):
+        assert tuned["ppl"] <= model.perplexity(text, arpa=ngram, arpa_weight=weight).ppl + 1e-6
+    assert best_weight(np.array([0.0, -900, -900, -900]), np.array([-900.0, 0, 0, 0])) == 0.75
+
+
+def test_characters_report_figures_per_word_and_character(tmp_path, arpa):
+    save_tiny_model(tmp_path, words=["</s>", "<unk>", SPACE, "a", "b"], unit="char")
+    (result,) = evaluate("--model", tmp_path, "-", stdin="ab  ba\nb\n")
+    assert (result["words"], result["tokens"]) == (3, 8)
+    assert result["ppl_word"] == pytest.approx(math.exp(-result["logprob"] / 5))
+    assert result["bits_per_character"] == pytest.approx(math.log2(result["ppl"]))
+    with pytest.raises(rnnlm.InputError, match="same units"):
+        run("eval", "--model", tmp_path, "--arpa", arpa, "-", stdin="ab\n")
+
+
+def test_pieces_travel_in_the_model_file(tmp_path, text):
+    pieces = train_sentencepiece([text], 30)
+    words = ["</s>", "<unk>", *Pieces(pieces).inventory()]
+    save_tiny_model(tmp_path, words=words, unit="sentencepiece", sentencepiece_model=pieces)
+    model = rnnlm.load(tmp_path, device="cpu")
+    result = model.perplexity(["the market fell"])
+    assert result.tokens > 4
+    assert [result.logprob] == pytest.approx(model.score(["the market fell"]))
+    assert result.ppl_word == pytest.approx(math.exp(-result.logprob / 4))
+    assert result.bits_per_character == pytest.approx(-result.logprob / math.log(2) / 16)
+    assert all(line.startswith("the market") for line in model.sample(5, prompt="the market", seed=0))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_dynamic_evaluation_learns_and_leaves_the_model_alone(tmp_path, kind):
+    model = rnnlm.load(save_tiny_model(tmp_path, kind, "stream"), device="cpu")
+    repetitive = ["the market fell"] * 25
+    static = model.perplexity(repetitive)
+    dynamic = model.perplexity(repetitive, dynamic=rnnlm.Dynamic(rate=0.02, window=4))
+    assert dynamic.ppl < 0.7 * static.ppl
+    assert model.perplexity(repetitive, dynamic=rnnlm.Dynamic(rate=0.02, window=4)) == dynamic
+    assert model.perplexity(repetitive) == static
+
+
+def test_each_word_is_scored_before_it_is_learned_from(tmp_path, text):
+    model = rnnlm.load(save_tiny_model(tmp_path, mode="stream"), device="cpu")
+    static = pytest.approx(model.perplexity(text).logprob)
+    assert model.perplexity(text, dynamic=rnnlm.Dynamic(rate=1, window=11)).logprob == static
+    assert model.perplexity(text, dynamic=rnnlm.Dynamic(rate=0, decay=0.5, window=3)).logprob == static
+    first, second = evaluate("--model", tmp_path, "--dynamic", "--dynamic-window", 2, text, text)
+    assert first == second
+    assert first["logprob"] != static

@@ -1,0 +1,147 @@
+import json
+import math
+import selectors
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from networks import MODELS
+from tiny_models import ARPA, reference_logprobs, run, save_tiny_model
+
+import rnnlm
+from rnnlm.inference import scoring, trie
+from rnnlm.model.file import SavedModel
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def model(path):
+    return rnnlm.load(path, device="cpu")
+
+
+def expected(model, sentences):
+    return pytest.approx([reference_logprobs(model.saved, text).sum() for text in sentences], rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_every_model_scores_as_the_oracle_does(tmp_path, kind):
+    model = rnnlm.load(save_tiny_model(tmp_path, kind), device="cpu")
+    sentences = ["the market fell", "the market", "", "a </s> b", "a", "the market rose " * 30]
+    assert model.score(sentences) == expected(model, sentences)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.sampled_from(["a", "b", "a </s> a", "c " * 20]), max_size=6), max_size=12))
+def test_a_score_does_not_depend_on_its_neighbours(model, phrases):
+    sentences = [" ".join(words) for words in phrases]
+    assert model.score(sentences) == expected(model, sentences)
+
+
+def test_more_branches_than_lanes_and_slots(path, monkeypatch):
+    monkeypatch.setattr(trie, "LANES", (1, 4))
+    monkeypatch.setattr(trie, "SLOTS", 25)
+    model = rnnlm.load(path, device="cpu")
+    random = np.random.default_rng(0)
+    sentences = [" ".join(random.choice(["a", "b", "c"], random.integers(7))) for _ in range(80)]
+    assert model.score(sentences) == expected(model, sentences)
+
+
+def test_a_shared_prefix_is_computed_once(model, monkeypatch):
+    computed, original = [], trie._Window.run
+
+    def counting(window, inputs, *others, **keys):
+        computed.append(inputs.size)
+        return original(window, inputs, *others, **keys)
+
+    monkeypatch.setattr(trie._Window, "run", counting)
+    model.score(["a b " * 50 + last for last in ("a", "b", "c", "c")])
+    assert sum(computed) == 100 + 3 * 2
+
+
+def test_repeats_are_not_computed_again_and_memory_is_bounded(model, monkeypatch):
+    monkeypatch.setattr(scoring, "REMEMBERED_TOKENS", 10)
+    scorer = scoring.Scorer(trie.TrieScorer(model.saved.graph, model._weights), model.vocabulary, 0, None, 0)
+    scores = {scorer([["the", "market"], ["a"] * length])[0].logprob for length in range(10, 30)}
+    assert len(scores) == 1
+    assert len(scorer._recent) + len(scorer._older) <= 4
+
+
+def test_a_very_long_line_is_its_stream(model):
+    line = "the market fell " * 3000
+    assert model.score([line, "a"])[0] == pytest.approx(model.perplexity([line]).logprob, rel=1e-6)
+
+
+def test_only_unknown_words_are_penalised(model):
+    literal, unknown = model.score(["the <unk>", "the zebra"])
+    assert unknown == pytest.approx(literal - 10)
+    assert model.score(["the zebra"], unk_penalty=0) == pytest.approx([literal])
+
+
+def test_scores_stay_finite_when_the_state_overflows(tmp_path, caplog):
+    saved = SavedModel.read(save_tiny_model(tmp_path, {"cell": "relu", "embedding": 7, "hidden": [9]}))
+    saved.tensors["rnn0.weight_hh"][...] = 5
+    saved.save(tmp_path / "best.safetensors")
+    model = rnnlm.load(tmp_path, device="cpu")
+    exploded, short = model.score(["a b " * 100, "the"])
+    assert math.isfinite(exploded)
+    assert [short] == expected(model, ["the"])
+    assert "overflowed" in caplog.text
+
+
+def test_each_penalty_comes_off_before_mixing(model, tmp_path):
+    (tmp_path / "lm.arpa").write_text(ARPA)
+    # The network lacks zebra, and the n-gram model lacks rose.
+    network = np.exp(reference_logprobs(model.saved, "the zebra rose") - [0, 3, 0, 0])
+    ngram = 10.0 ** np.array([-0.1, -0.2 - 1.2, -2.0, -0.7]) * np.exp([0, 0, -3, 0])
+    mixed = model.score(
+        ["the zebra rose"], unk_penalty=3, arpa=rnnlm.ArpaModel(tmp_path / "lm.arpa"), arpa_weight=0.3
+    )
+    assert mixed == pytest.approx([np.log(0.7 * network + 0.3 * ngram).sum()], rel=1e-5)
+
+
+def test_every_line_gets_one_score_in_order(path, model):
+    text = "\ufeffthe market\r\n\r\n<s> cafe\u0301\u2028fell </s>\r</s>\nthe market"
+    scores = [*map(float, run("score", "--model", path, stdin=text.encode()).stdout.splitlines())]
+    assert scores == expected(model, ["the market", "", "café fell", "", "the market"])
+    assert run("score", "--model", path, stdin="").stdout == ""
+
+
+def test_formats(path, model):
+    def score(*options):
+        return run("score", "--model", path, *options, stdin="u-1 the café\nu-2\n").stdout
+
+    first, second = model.score(["the café", ""])
+    assert score("--ids") == f"u-1\t{first:.6f}\nu-2\t{second:.6f}\n"
+    assert score("--format", "kaldi") == f"u-1\t{-first:.6f}\nu-2\t{-second:.6f}\n"
+    assert score("--ids", "--format", "log10").split()[1] == f"{first / math.log(10):.6f}"
+    assert json.loads(score("--ids", "--format", "json").splitlines()[0]) == {
+        "id": "u-1",
+        "logprob": pytest.approx(first),
+        "units": ["the", "café", "</s>"],
+        "logprobs": pytest.approx(reference_logprobs(model.saved, "the café"), rel=1e-5),
+    }
+
+
+def test_a_weight_without_an_arpa_file_is_refused(path):
+    result = run("score", "--model", path, "--arpa-weight", 0.3, stdin="a\n")
+    assert result.exit_code == 2
+    assert "--arpa-weight needs --arpa" in result.stderr
+
+
+def test_a_program_that_writes_a_line_and_waits_is_answered(path, model):
+    command = [sys.executable, "-m", "rnnlm", "score", "--device", "cpu", "--model", path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        waiting = selectors.DefaultSelector()
+        waiting.register(process.stdout, selectors.EVENT_READ)
+        for line in ("a", "", "the market fell"):
+            process.stdin.write(f"{line}\n".encode())
+            assert waiting.select(timeout=300)
+            assert [float(process.stdout.readline())] == expected(model, [line])
+    assert process.returncode == 0
