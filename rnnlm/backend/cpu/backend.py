@@ -9,7 +9,7 @@ import numpy as np
 from rnnlm.backend.cpu import machine, products, row_kernels
 from rnnlm.backend.cpu.compiling import KernelFunction
 from rnnlm.backend.cpu.elementwise import formula_kernel
-from rnnlm.backend.cpu.runner import CompiledProgram, Work
+from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, Work
 from rnnlm.backend.formula import Formula, zero
 from rnnlm.backend.plain import Backend, Softmax, as_list, round_up
 from rnnlm.backend.program import Array, Program
@@ -32,7 +32,7 @@ class CpuBackend(Backend):
         if precision == "auto":
             precision = "bfloat16" if machine.NATIVE_BFLOAT16 else "float32"
         super().__init__(precision)
-        self.threads = threads or machine.default_threads()
+        self.threads = min(threads or machine.default_threads(), MOST_PARTS)
         self.description = (
             f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {32 * machine.WIDTH}-bit vectors)"
         )

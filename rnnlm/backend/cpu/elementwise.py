@@ -9,6 +9,9 @@ import textwrap
 from rnnlm.backend.cpu.compiling import KernelFunction, from_source
 from rnnlm.backend.formula import Formula, trace
 
+# With more arrays than this, the processor's own prefetching loses track of them.
+STREAMS = 16
+
 _HEAD = """\
 from rnnlm.backend.cpu.machine import WIDTH
 from rnnlm.backend.cpu.runner import matrix, number, share
@@ -82,6 +85,9 @@ def formula_kernel(
         (row if single else element).append(
             f"x{index} = as_whole({value})" if integer else f"x{index} = {value}"
         )
+    if count > STREAMS:
+        wide = [k for k in range(count) if k < outputs or not broadcast[k - outputs]]
+        element += [f"prefetch(p{k} + m{k}.row_stride + 4 * column)" for k in wide]
     element += [f"{name} = {expression}" for name, expression in traced.statements]
 
     def block(lines: list[str], depth: int) -> str:

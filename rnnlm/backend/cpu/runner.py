@@ -1,6 +1,8 @@
-"""Runs a program's kernels on every thread, with a spinning barrier between them and no Python.
+"""Runs a program's kernels on several threads, with no Python between them.
 
-A time step takes microseconds, too little for a thread pool to be woken for each.
+A time step takes microseconds, too little to wake a thread pool for, so threads spin between kernels. Each
+does its own part of a kernel, which keeps its data in its cache, and then any part that is still unclaimed,
+so a thread that has lost its core to another job holds nobody up.
 """
 
 import os
@@ -25,12 +27,13 @@ from rnnlm.backend.program import Array, Program
 LONG = ir.IntType(64)
 MONOTONIC = time.CLOCK_MONOTONIC
 FLUSH_DENORMALS = 0x8040
-SPINS_BEFORE_YIELDING = 2000
-# A table has a header, then a row for each kernel. These are their columns.
+SPINS_BEFORE_HELPING = 200
+SPINS_BEFORE_YIELDING = 20_000
+# A table has a header row, then a row for each kernel. A row is a cache line, and these are its columns.
 ROW_BYTES = 64
-LENGTH, ABANDONED, ARRIVALS, CLOCK = 0, 1, 8, 16
-HEADER_ROWS = 3
-CODE, ARGUMENTS, THREADS, NANOSECONDS = range(4)
+LENGTH, CLOCK = 0, 1
+CODE, ARGUMENTS, PARTS, CLAIMED, FINISHED, NANOSECONDS = range(6)
+MOST_PARTS = 63  # CLAIMED has a bit for each
 
 
 class Matrix(NamedTuple):
@@ -102,9 +105,13 @@ def _call_kernel(typing: Any, code: Any, arguments: Any, thread: Any, threads: A
     return types.void(*[types.int64] * 4), lower
 
 
-@primitive(types.int64, ADDRESS)
-def _arrive(builder: Any, address: Any) -> Any:
-    return builder.atomic_rmw("add", pointer(builder, address, LONG), LONG(1), "acq_rel")
+def _atomic(operation: str) -> Any:
+    return primitive(types.int64, ADDRESS, types.int64)(
+        lambda builder, address, x: builder.atomic_rmw(operation, pointer(builder, address, LONG), x, "acq_rel")
+    )
+
+
+_fetch_add, _fetch_or = _atomic("add"), _atomic("or")
 
 
 @primitive(types.int64, ADDRESS)
@@ -140,67 +147,64 @@ def _nanoseconds(table: int) -> int:
     return read_int64(table + 8 * CLOCK) * 1_000_000_000 + read_int64(table + 8 * CLOCK + 8)
 
 
+@helper
+def _offer_to_do(row: int, part: int, parts: int) -> None:
+    if not _fetch_or(row + 8 * CLAIMED, 1 << part) & 1 << part:
+        _call_kernel(read_int64(row + 8 * CODE), read_int64(row + 8 * ARGUMENTS), part, parts)
+        _fetch_add(row + 8 * FINISHED, 1)
+
+
 def _run_table(table: int, thread: int, threads: int) -> None:
     mode = _swap_float_mode(0x1F80 | FLUSH_DENORMALS)
-    length = read_int64(table + 8 * LENGTH)
     clock = _nanoseconds(table) if thread == 0 else 0
-    goal = 0
-    for index in range(length):
-        row = table + ROW_BYTES * (HEADER_ROWS + index)
-        wanted = read_int64(row + 8 * THREADS)
-        if thread < wanted:
-            _call_kernel(read_int64(row + 8 * CODE), read_int64(row + 8 * ARGUMENTS), thread, wanted)
-        if wanted > 1 or (index + 1 < length and read_int64(row + ROW_BYTES + 8 * THREADS) > 1):
-            goal += threads
-            _arrive(table + 8 * ARRIVALS)
-            spins = 0
-            while _watch(table + 8 * ARRIVALS) < goal and not _watch(table + 8 * ABANDONED):
-                spins += 1
-                _pause()
-                if spins > SPINS_BEFORE_YIELDING:
-                    _sched_yield()  # the thread that we wait for may need this core
-            if _watch(table + 8 * ABANDONED):
-                break
+    for index in range(read_int64(table + 8 * LENGTH)):
+        row = table + ROW_BYTES * (1 + index)
+        parts = read_int64(row + 8 * PARTS)
+        if thread < parts:
+            _offer_to_do(row, thread, parts)
+        spins = 0
+        while _watch(row + 8 * FINISHED) < parts:
+            if spins == SPINS_BEFORE_HELPING:
+                for part in range(parts):
+                    _offer_to_do(row, part, parts)
+            elif spins > SPINS_BEFORE_YIELDING:
+                _sched_yield()  # the thread that we wait for may need this core
+            spins += 1
+            _pause()
         if thread == 0:
             now = _nanoseconds(table)
-            write_int64(row + 8 * NANOSECONDS, read_int64(row + 8 * NANOSECONDS) + now - clock)
+            write_int64(row + 8 * NANOSECONDS, now - clock)
             clock = now
     _swap_float_mode(mode)
 
 
 class _Crew:
-    """Threads that sleep between programs. They are shared by the process, one program at a time."""
+    """The process's helper threads, which sleep between programs."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._inboxes: list[queue.SimpleQueue[Any]] = []
+        self._inboxes: list[queue.SimpleQueue[tuple[np.ndarray, int]]] = []
 
     def run(self, table: np.ndarray, threads: int) -> None:
+        """A helper that comes too late finds every part claimed, so nobody waits for it."""
         run_table, address = callable_without_gil(_run_table), table.ctypes.data
         with self._lock:
             while len(self._inboxes) + 1 < threads:
                 self._inboxes.append(queue.SimpleQueue())
-                threading.Thread(target=self._serve, args=(self._inboxes[-1], run_table), daemon=True).start()
-            table.flat[[ABANDONED, ARRIVALS]] = 0
-            done: queue.SimpleQueue[None] = queue.SimpleQueue()
-            started = 0
+                job = self._inboxes[-1], len(self._inboxes), run_table
+                threading.Thread(target=self._serve, args=job, daemon=True).start()
             try:
                 for inbox in self._inboxes[: threads - 1]:
-                    started += 1
-                    inbox.put((address, started, threads, done))
-                run_table(address, 0, threads)
+                    inbox.put((table, address))
             finally:
-                # After a KeyboardInterrupt, the others would wait at the first barrier for ever.
-                table.flat[ABANDONED] = 1
-                for _ in range(started):
-                    done.get()
+                # Even after Ctrl-C: the program must not outlive its buffers.
+                run_table(address, 0, threads)
 
     @staticmethod
-    def _serve(inbox: "queue.SimpleQueue[Any]", run_table: KernelFunction) -> None:
+    def _serve(inbox: "queue.SimpleQueue[tuple[np.ndarray, int]]", thread: int, run_table: KernelFunction) -> None:
         while True:
-            *arguments, done = inbox.get()
-            run_table(*arguments)
-            done.put(None)
+            _table, address = inbox.get()
+            run_table(address, thread, 0)
 
 
 _crew = _Crew()
@@ -210,23 +214,26 @@ os.register_at_fork(after_in_child=_crew.__init__)  # type: ignore[misc]
 class CompiledProgram(Program):
     def __init__(self) -> None:
         super().__init__()
-        self._tables: dict[tuple[str, ...], tuple[np.ndarray, int]] = {}
+        # By options: the table, the threads that it can use, and each kernel's nanoseconds so far.
+        self._tables: dict[tuple[str, ...], tuple[np.ndarray, int, np.ndarray]] = {}
 
     def run(self, *options: str) -> None:
         if options not in self._tables:
             works = [launch.work for launch in self.chosen(options)]
-            table = np.zeros((HEADER_ROWS + len(works), ROW_BYTES // 8), np.int64)
-            table.flat[LENGTH] = len(works)
-            for row, work in zip(table[HEADER_ROWS:], works, strict=True):
-                row[[CODE, ARGUMENTS, THREADS]] = work.code, work.words.ctypes.data, work.threads
-            self._tables[options] = table, max((work.threads for work in works), default=1)
-        _crew.run(*self._tables[options])
+            table = np.zeros((1 + len(works), ROW_BYTES // 8), np.int64)
+            table[0, LENGTH] = len(works)
+            for row, work in zip(table[1:], works, strict=True):
+                row[[CODE, ARGUMENTS, PARTS]] = work.code, work.words.ctypes.data, work.threads
+            threads = max((work.threads for work in works), default=1)
+            self._tables[options] = table, threads, np.zeros(len(works), np.int64)
+        blank, threads, nanoseconds = self._tables[options]
+        table = blank.copy()
+        _crew.run(table, threads)
+        nanoseconds += table[1:, NANOSECONDS]
 
     def seconds(self) -> Counter[tuple[str, str]]:
         spent = super().seconds()
-        for options, (table, _) in self._tables.items():
-            for launch, nanoseconds in zip(
-                self.chosen(options), table[HEADER_ROWS:, NANOSECONDS].tolist(), strict=True
-            ):
+        for options, (_, _, totals) in self._tables.items():
+            for launch, nanoseconds in zip(self.chosen(options), totals.tolist(), strict=True):
                 spent[launch.section, launch.name] += nanoseconds / 1e9
         return spent
