@@ -1,7 +1,8 @@
 """The peer: a language-model training step in PyTorch, in every mode that makes it faster.
 
-A mode is a precision (float32, tf32, float16 or bfloat16), then "+compile" and "+graph" as wanted. The text is
-already on the device, and float16 is spared its loss scaling: both favour the peer.
+A mode is a precision (float32, tf32, float16 or bfloat16), then any of "+compile" (the layers around the
+recurrence, which itself cannot be compiled), "+compile-update" and "+graph" (one CUDA graph a step). The text
+is already on the device, and float16 is spared its loss scaling: both favour the peer.
 """
 
 import itertools

@@ -157,8 +157,8 @@ class Contest:
         rounds = [[self._speed(*entry) for entry in entries] for _ in range(self.args.rounds)]
         ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
         best, mode = max(zip(theirs, finalists, strict=True))
-        row = f"| {self.name} | {ours:,.0f} | {best:,.0f} | {mode} | {ours / best:.2f} | {first.get('float32', 0):,.0f} "
-        row += f"| {ours * self.case.flops_per_token / 1e9:,.0f} |"
+        row = f"| {self.name} | {ours:,.0f} | {best:,.0f} | {mode} | {ours / best:.2f} "
+        row += f"| {first.get('float32', 0):,.0f} | {ours * self.case.flops_per_token / 1e9:,.0f} |"
         if self.args.device == "cpu":
             peaks = [pool.submit(peak_megabytes).result() for pool in (self.ours, *self.pools.values())]
             row += f" {peaks[0]:,.0f} / {min(peaks[1:]):,.0f} |"

@@ -9,6 +9,13 @@ import pytest
 os.environ.setdefault("RNNLM_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "rnnlm"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames or "[gpu" in item.name or "-gpu" in item.name:
+            item.add_marker("gpu")
+
+
 @functools.cache
 def _gpu_driver():
     from rnnlm.backend.cuda import has_nvidia_gpu, open_gpu

@@ -1,13 +1,14 @@
 """A recorded sequence of operations on fixed buffers, to be run many times."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 Array = Any  # a two-dimensional NumPy or CuPy array
+Timings = defaultdict[tuple[str, str], float]  # seconds by (section, operation)
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Launch:
 class Program:
     def __init__(self) -> None:
         self.launches: list[Launch] = []
-        self._seconds: Counter[tuple[str, str]] = Counter()
+        self._seconds: Timings = defaultdict(float)
 
     def chosen(self, options: tuple[str, ...]) -> list[Launch]:
         return [launch for launch in self.launches if launch.option is None or launch.option in options]
@@ -37,6 +38,6 @@ class Program:
                 launch.work()
                 self._seconds[launch.section, launch.name] += time.perf_counter() - started
 
-    def seconds(self) -> Counter[tuple[str, str]]:
-        """Time spent so far by (section, operation). Empty where operations are not timed."""
+    def seconds(self) -> Timings:
+        """Time spent so far. Empty where operations are not timed."""
         return self._seconds.copy()

@@ -70,9 +70,10 @@ def read_tensors(
                     f"{path} has format version {header.version}, and this rnnlm reads up to "
                     f"{FORMAT_VERSION}: upgrade rnnlm"
                 )
+            names = file.keys()
             return msgspec.json.decode(text, type=header_type), {
-                name: file.get_tensor(name) for name in file.keys()
-            }  # noqa: SIM118
+                name: file.get_tensor(name) for name in names
+            }
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
     except (safetensors.SafetensorError, msgspec.DecodeError, TypeError) as error:

@@ -6,6 +6,7 @@ counted positions, divided by the batch's size.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -88,25 +89,24 @@ def _predict(
     return d_x
 
 
-def _logits(window: Window, x: Array, names: tuple[str, str]) -> Callable[[], np.ndarray]:
-    """Record the product, and return a function that reads its result."""
+def _normalised(logit: Value, bias: Value, first_logit: Value, first_bias: Value, first: Value) -> Value:
+    return logit + bias - (first_logit + first_bias - first)
+
+
+def _all_logprobs(window: Window, x: Array, names: tuple[str, str]) -> Callable[[], np.ndarray]:
+    """Record a whole log-softmax, and return a function that reads it. Column 0 shows the normaliser."""
     backend, bias = window.backend, window.weights[names[1]]
-    logits = window.zeros(bias.shape[1])
+    logits, logprobs, first = window.zeros(bias.shape[1]), window.zeros(bias.shape[1]), window.zeros(1)
     backend.matmul(logits, backend.operand(x), window.transposed(names[0]))
-    backend.map(add, logits, logits, bias)
-    return lambda: backend.download(logits)
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    logits -= logits.max(axis=1, keepdims=True)
-    logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-    return logits
+    backend.softmax(Softmax(logits, bias, window.zeros(1, np.uint32), first))
+    backend.map(_normalised, logprobs, logits, bias, logits[:, :1], bias[:, :1], first)
+    return lambda: backend.download(logprobs)
 
 
 class Output(Layer):
     """The full softmax."""
 
-    keys: tuple[str, ...] = ("tied",)  # type: ignore[misc]
+    keys: ClassVar[tuple[str, ...]] = ("tied",)
     multiplies_input = True
 
     def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
@@ -140,8 +140,7 @@ class Output(Layer):
 
     def distribution(self, window: Window, x: Array) -> Callable[[], np.ndarray]:
         """Record what the whole distribution needs. The result reads ln P, [N, V], after a run."""
-        logits = _logits(window, x, self.names)
-        return lambda: _log_softmax(logits())
+        return _all_logprobs(window, x, self.names)
 
 
 class ClassOutput(Output):
@@ -178,13 +177,13 @@ class ClassOutput(Output):
         return d_x
 
     def distribution(self, window: Window, x: Array) -> Callable[[], np.ndarray]:
-        word_logits, class_logits = _logits(window, x, self.names), _logits(window, x, self.class_names)
+        words, classes = _all_logprobs(window, x, self.names), _all_logprobs(window, x, self.class_names)
 
         def read() -> np.ndarray:
-            logits, firsts, sizes = word_logits(), self.starts[:-1], np.diff(self.starts)
+            logits, firsts, sizes = words(), self.starts[:-1], np.diff(self.starts)
             logits -= np.maximum.reduceat(logits, firsts, axis=1).repeat(sizes, axis=1)
             totals = np.add.reduceat(np.exp(logits), firsts, axis=1)
-            return logits + (_log_softmax(class_logits()) - np.log(totals)).repeat(sizes, axis=1)
+            return logits + (classes() - np.log(totals)).repeat(sizes, axis=1)
 
         return read
 

@@ -1,13 +1,12 @@
 """One training step, recorded once and replayed: forward, backward, update."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from rnnlm.backend.formula import Value, where
 from rnnlm.backend.plain import Backend
-from rnnlm.backend.program import Array
+from rnnlm.backend.program import Array, Timings
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.network import Network, trial_planes, trial_shape
@@ -131,9 +130,9 @@ class Learner:
         weights.refresh()
         return weights
 
-    def seconds(self) -> Counter[tuple[str, str]]:
+    def seconds(self) -> Timings:
         """Time so far by (layer or UPDATE_SECTION, operation). On a GPU it is empty unless profiling."""
-        return self._program.seconds() + self._after_sharing.seconds()
+        return self._program.seconds() | self._after_sharing.seconds()
 
     def _arenas(self) -> dict[str, Arena]:
         arenas = {"weights": self.weights} | {f"moment{i}": moment for i, moment in enumerate(self.moments)}

@@ -3,12 +3,12 @@
 import logging
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from tqdm import tqdm
 
+from rnnlm.backend.program import Timings
 from rnnlm.training.learner import UPDATE_SECTION, Learner
 from rnnlm.training.perplexity import perplexity
 from rnnlm.training.progress import EpochResult, Progress
@@ -88,12 +88,14 @@ def log_epoch_time(result: EpochResult) -> None:
     )
 
 
-def log_profile(seconds: Counter[tuple[str, str]]) -> None:
-    if not seconds.total():
+def log_profile(seconds: Timings) -> None:
+    total = sum(seconds.values())
+    if not total:
         return
     widths = [max(len("operation"), *map(len, column)) for column in zip(*seconds, strict=True)]
     logger.info(f"{'layer':{widths[0]}}  {'operation':{widths[1]}}  {'seconds':>9}  {'share':>6}")
-    for (layer, operation), spent in [*seconds.most_common(), (("total", ""), seconds.total())]:
-        logger.info(
-            f"{layer:{widths[0]}}  {operation:{widths[1]}}  {spent:9.3f}  {spent / seconds.total():6.1%}"
-        )
+    for (layer, operation), spent in [
+        *sorted(seconds.items(), key=lambda item: -item[1]),
+        (("total", ""), total),
+    ]:
+        logger.info(f"{layer:{widths[0]}}  {operation:{widths[1]}}  {spent:9.3f}  {spent / total:6.1%}")

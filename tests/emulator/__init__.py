@@ -78,7 +78,8 @@ class EmulatedDriver:
             return (_matrix(factor, rows, columns, np.uint16).astype(np.uint32) << 16).view(np.float32)
 
         out = _matrix(gemm.out, gemm.rows, gemm.columns, np.float32)
-        product = operand(gemm.a, gemm.rows, gemm.depth) @ operand(gemm.b, gemm.depth, gemm.columns)
+        with np.errstate(invalid="ignore"):
+            product = operand(gemm.a, gemm.rows, gemm.depth) @ operand(gemm.b, gemm.depth, gemm.columns)
         out[...] = out + product if gemm.accumulate else product
 
     def capture(self, launches, waits):
@@ -97,6 +98,9 @@ class EmulatedDriver:
                 done.add(index)
 
         return replay
+
+    def time_each(self, launches):
+        return [0.0] * len(launches)
 
     def channel(self, staging):
         received = np.zeros_like(staging)

@@ -46,7 +46,8 @@ _SUM_ACROSS = """\
         for column in range(0, columns, WIDTH):
             count = columns - column
             {element}
-            sums = sums + ({result} if count >= WIDTH else where(positions() < whole(count), {result}, real(0.0)))
+            terms = {result}
+            sums = sums + (terms if count >= WIDTH else where(positions() < whole(count), terms, real(0.0)))
         write_float(p0, total(sums) + read_float(p0) if {accumulate} else total(sums))
 """
 
@@ -75,7 +76,7 @@ def formula_kernel(
     outputs = len(traced.results)
     count = outputs + len(integers)
     row = [f"p{k} = m{k}.address + row * m{k}.row_stride" for k in range(count)]
-    element = []
+    element: list[str] = []
     for index, (integer, single) in enumerate(zip(integers, broadcast, strict=True)):
         value = (
             f"real(read_float(p{outputs + index}))"

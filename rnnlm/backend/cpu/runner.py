@@ -9,7 +9,6 @@ import os
 import queue
 import threading
 import time
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from numba.extending import intrinsic
 from rnnlm.backend.cpu.compiling import KernelFunction, callable_without_gil, compiled, helper
 from rnnlm.backend.cpu.machine import X86
 from rnnlm.backend.cpu.simd import ADDRESS, INT, call, pointer, primitive, read_int64, write_int64
-from rnnlm.backend.program import Array, Program
+from rnnlm.backend.program import Array, Program, Timings
 
 LONG = ir.IntType(64)
 MONOTONIC = time.CLOCK_MONOTONIC
@@ -107,7 +106,9 @@ def _call_kernel(typing: Any, code: Any, arguments: Any, thread: Any, threads: A
 
 def _atomic(operation: str) -> Any:
     return primitive(types.int64, ADDRESS, types.int64)(
-        lambda builder, address, x: builder.atomic_rmw(operation, pointer(builder, address, LONG), x, "acq_rel")
+        lambda builder, address, x: builder.atomic_rmw(
+            operation, pointer(builder, address, LONG), x, "acq_rel"
+        )
     )
 
 
@@ -201,7 +202,9 @@ class _Crew:
                 run_table(address, 0, threads)
 
     @staticmethod
-    def _serve(inbox: "queue.SimpleQueue[tuple[np.ndarray, int]]", thread: int, run_table: KernelFunction) -> None:
+    def _serve(
+        inbox: "queue.SimpleQueue[tuple[np.ndarray, int]]", thread: int, run_table: KernelFunction
+    ) -> None:
         while True:
             _table, address = inbox.get()
             run_table(address, thread, 0)
@@ -231,7 +234,7 @@ class CompiledProgram(Program):
         _crew.run(table, threads)
         nanoseconds += table[1:, NANOSECONDS]
 
-    def seconds(self) -> Counter[tuple[str, str]]:
+    def seconds(self) -> Timings:
         spent = super().seconds()
         for options, (_, _, totals) in self._tables.items():
             for launch, nanoseconds in zip(self.chosen(options), totals.tolist(), strict=True):

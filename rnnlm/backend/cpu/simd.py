@@ -64,7 +64,7 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
     return define
 
 
-def _with_arity(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+def _with_arity(function: Callable[..., Any], count: int) -> Any:
     """Numba binds a typer's arguments by name, so it needs a fixed signature."""
     return [
         lambda: function(),
@@ -253,7 +253,7 @@ def add_pair_products(builder: Any, sums: Any, address: Any, b: Any) -> Any:
             lambda x: builder.shl(x, words([16] * PANEL)),
             lambda x: builder.and_(x, words([-65536] * PANEL)),
         ):
-            factors = (builder.bitcast(half(builder.bitcast(x, words)), a.type) for x in (a, b))
+            factors = [builder.bitcast(half(builder.bitcast(x, words)), a.type) for x in (a, b)]
             sums = call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, *factors, sums)
         return sums
     parts = []

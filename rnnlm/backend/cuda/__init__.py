@@ -61,6 +61,6 @@ def open_gpu(number: int, precision: str, profile: bool = False) -> Backend:
         return CudaBackend(Driver(cupy, number), precision, profile)
     except (RuntimeError, OSError, MemoryError) as error:
         raise RnnlmError(
-            f"CuPy cannot use cuda:{number} ({str(error).strip()[:200]}): check that nvidia-smi shows it free "
-            f"and that CUDA_VISIBLE_DEVICES allows it, or {install}"
+            f"CuPy cannot use cuda:{number} ({str(error).strip()[:200]}): check that nvidia-smi shows "
+            f"it free and that CUDA_VISIBLE_DEVICES allows it, or {install}"
         ) from error

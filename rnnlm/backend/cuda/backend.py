@@ -4,7 +4,7 @@ import functools
 import hashlib
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,15 @@ from rnnlm.backend import recurrence
 from rnnlm.backend.cuda import source
 from rnnlm.backend.cuda.cublas import Factor, Gemm
 from rnnlm.backend.cuda.driver import WORKSPACE_BYTES, Driver
-from rnnlm.backend.cuda.plans import Plan, plans
+from rnnlm.backend.cuda.persistent import Persistent
+from rnnlm.backend.cuda.plans import Plan, plans, shortlist
 from rnnlm.backend.cuda.program import GraphProgram, TimedProgram, Work
-from rnnlm.backend.formula import Formula, trace
+from rnnlm.backend.cuda.source import BFLOAT16, Constants
+from rnnlm.backend.formula import Formula
 from rnnlm.backend.plain import Backend, Softmax, as_list, round_up
 from rnnlm.backend.program import Array, Program
 from rnnlm.errors import RnnlmError
 from rnnlm.files import cache_directory, source_digest
-
-BFLOAT16 = np.uint16
-Constants = dict[str, int | str]
 
 
 def _bits(flags: Sequence[bool]) -> str:
@@ -74,10 +73,7 @@ class CudaBackend(Backend):
         return TimedProgram(self.driver) if self.profile else GraphProgram(self.driver)
 
     def verify(self, subject: object, compute: Callable[[Backend], Mapping[str, np.ndarray]]) -> None:
-        key = repr(
-            (self.driver.fingerprint, source_digest("backend", "model", "training"), self.precision, subject)
-        )
-        passed = cache_directory("verified") / hashlib.sha256(key.encode()).hexdigest()
+        passed = self.remembered("verified", subject)
         if passed.exists():
             return
         tuned, plain = compute(self), compute(Backend(self.precision, self.xp))
@@ -149,12 +145,12 @@ class CudaBackend(Backend):
 
     def gather(self, out: Array, table: Array, ids: Array) -> None:
         constants: Constants = {"THREADS": 256, "ELEMENT": "bfloat" if out.dtype == BFLOAT16 else "unsigned"}
-        self._start("gather", "gather.cu", constants, -(-out.size // 256), [out], [table, ids], out.shape)
+        self.start("gather", "gather.cu", constants, -(-out.size // 256), [out], [table, ids], out.shape)
 
     def scatter(self, table: Array, ids: Array, rows: Array, accumulate: bool = False) -> None:
         blocks = len(rows) * -(-rows.shape[1] // 256)
         constants: Constants = {"THREADS": 256, "ACCUMULATE": accumulate}
-        self._start(
+        self.start(
             "scatter",
             "scatter.cu",
             constants,
@@ -176,81 +172,29 @@ class CudaBackend(Backend):
             "ROUNDED": job.gradient is not None and job.gradient.dtype == BFLOAT16,
         }
         reads = [job.logits, job.bias, job.targets, job.band, job.weights]
-        self._start("softmax", "softmax.cu", constants, rows, [job.logprob, job.gradient], reads, [columns])
+        self.start("softmax", "softmax.cu", constants, rows, [job.logprob, job.gradient], reads, [columns])
 
     def recur(self, layer: recurrence.Recurrence, transposed_weight: Any) -> None:
-        formula = recurrence.forward_formula(layer.cell, layer.saved is not None)
-        integers = (True, True) + (False,) * (
-            (2 + layer.cell.gate_sets) * layer.cell.gates + layer.cell.states
-        )
-        matrices = [layer.previous, layer.weight, layer.keep, layer.saved, layer.output, layer.from_input]
-        writes = [layer.previous, layer.saved, layer.output, *layer.state]
-        if not self._persist(layer, False, formula, integers, matrices + layer.biases + layer.state, writes):
+        if not Persistent.forward(self, layer).record():
             super().recur(layer, transposed_weight)
 
     def recur_backward(self, layer: recurrence.Recurrence, d_output: Array, d_gates: list[Array]) -> None:
-        formula = recurrence.backward_formula(layer.cell)
-        integers = (True,) + (False,) * (2 + layer.cell.states + layer.cell.saved)
-        matrices = [d_gates[-1], layer.weight, layer.keep, layer.saved, d_output, d_gates[0]]
-        if not self._persist(layer, True, formula, integers, matrices, d_gates):
+        if not Persistent.backward(self, layer, d_output, d_gates).record():
             super().recur_backward(layer, d_output, d_gates)
 
     def plans(self, layer: recurrence.Recurrence, backward: bool) -> Sequence[Plan]:
-        if self.precision != "bfloat16" or layer.steps < 2:
+        """The persistent kernels worth trying for a layer."""
+        # The kernel's offsets have 32 bits.
+        if self.precision != "bfloat16" or layer.steps < 2 or layer.from_input.size >= 2**28:
             return []
-        driver = self.driver
-        return plans(
-            layer.size,
-            layer.cell.gates,
-            layer.lanes,
-            backward,
-            driver.multiprocessors,
-            driver.capability >= 90,
-        )
+        card = self.driver.multiprocessors, self.driver.capability >= 90
+        return shortlist(plans(layer.size, layer.cell.gates, layer.lanes, backward, *card))
 
-    def _persist(
-        self,
-        layer: recurrence.Recurrence,
-        backward: bool,
-        formula: Formula,
-        integers: tuple[bool, ...],
-        matrices: list[Array],
-        writes: list[Array],
-    ) -> bool:
-        """Record the window as a persistent kernel, if one fits this card."""
-        name, cell = "recur backward" if backward else "recur", layer.cell
-        text = source.formula_source(trace(formula, integers), integers)
-        for plan in self.plans(layer, backward):
-            constants: Constants = {
-                "THREADS": 32 * plan.warps,
-                "BACKWARD": backward,
-                "SIZE": layer.size,
-                "GATES": cell.gates,
-                "GATE_SETS": cell.gate_sets,
-                "STATES": cell.states,
-                "SAVED": 0 if layer.saved is None else cell.saved,
-                "ROUNDED": layer.output.dtype == BFLOAT16,
-            }
-            constants |= {
-                key.upper(): getattr(plan, key)
-                for key in ("units", "split", "slices", "tiles", "chunks", "early", "pause")
-            }
-            kernel = self._kernel(name, "persistent.cu", constants, len(matrices), text, plan.shared_bytes)
-            kernel = replace(kernel, cluster=plan.split, cooperative=True)
-            if self.driver.resident_blocks(kernel) < plan.blocks:
-                continue
-            exchange = matrices[0]
-            with self.aside():
-                blocks = -(-len(exchange) * -(-exchange.shape[1] // 8) // 256)
-                self._start(
-                    "mark unwritten", "unwritten.cu", {"THREADS": 256}, blocks, [exchange], [], exchange.shape
-                )
-            share = plan.groups * plan.group_lanes
-            for first in range(0, layer.lanes, share):
-                numbers = layer.steps, layer.lanes, first, min(first + share, layer.lanes), plan.group_lanes
-                self._enqueue(name, kernel, plan.blocks, matrices, numbers, writes)
-            return True
-        return False
+    def remembered(self, kind: str, subject: object) -> Path:
+        """Where to keep something learnt about this code on this card."""
+        code = source_digest("backend", "model", "training")
+        key = repr((self.driver.fingerprint, code, self.precision, subject))
+        return cache_directory(kind) / hashlib.sha256(key.encode()).hexdigest()
 
     def _width(self, arrays: Sequence[Array], elements: int) -> int:
         aligned = all(
@@ -278,23 +222,10 @@ class CudaBackend(Backend):
             "ROUNDED": _bits([x.dtype == BFLOAT16 for x in arrays]),
             "BROADCAST": _bits([x.shape[1] == 1 for x in arrays]),
         }
-        text = source.formula_source(trace(formula, integers), integers)
-        self._start(name, "elementwise.cu", constants, blocks, outputs, inputs, shape, text)
+        text = source.formula_source(formula, integers)
+        self.start(name, "elementwise.cu", constants, blocks, outputs, inputs, shape, text)
 
-    def _kernel(
-        self,
-        name: str,
-        file: str,
-        constants: Constants,
-        matrices: int,
-        formula: str,
-        shared_bytes: int | None,
-    ) -> source.Kernel:
-        threads = int(constants["THREADS"])
-        symbol, text = source.assemble(file, name, constants | {"MATRICES": matrices}, formula)
-        return source.Kernel(symbol, text, threads, 4 * threads if shared_bytes is None else shared_bytes)
-
-    def _start(
+    def start(
         self,
         name: str,
         file: str,
@@ -307,10 +238,10 @@ class CudaBackend(Backend):
         shared_bytes: int | None = None,
     ) -> None:
         matrices = [*writes, *reads]
-        kernel = self._kernel(name, file, constants, len(matrices), formula, shared_bytes)
-        self._enqueue(name, kernel, blocks, matrices, numbers, writes)
+        kernel = source.assemble(name, file, constants, len(matrices), formula, shared_bytes)
+        self.enqueue(name, kernel, blocks, matrices, numbers, writes)
 
-    def _enqueue(
+    def enqueue(
         self,
         name: str,
         kernel: source.Kernel,

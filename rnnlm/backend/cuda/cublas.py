@@ -1,6 +1,6 @@
 """cublasGemmEx through ctypes.
 
-CuPy refuses its own cuBLAS calls while a graph is captured, and has no bfloat16 product with a float32 result.
+CuPy refuses its own cuBLAS calls during graph capture, and has no bfloat16 product with a float32 result.
 """
 
 import ctypes

@@ -21,7 +21,8 @@ UPLOAD_SLOTS = 32
 class Driver:
     def __init__(self, cupy: Any, number: int) -> None:
         self.xp = cupy
-        cupy.cuda.Device(number).use()
+        self._device = cupy.cuda.Device(number)
+        self._device.use()
         properties = cupy.cuda.runtime.getDeviceProperties(number)
         self.name = f"cuda:{number} ({properties['name'].decode()})"
         self.capability: int = 10 * properties["major"] + properties["minor"]
@@ -48,7 +49,8 @@ class Driver:
         return function
 
     def resident_blocks(self, kernel: source.Kernel) -> int:
-        """How many blocks can run at once. CuPy would shrink a larger cooperative grid with only a warning."""
+        """How many blocks can run at once. CuPy would shrink a larger cooperative grid, and only warn."""
+        self._device.use()  # this may be a compiler's thread
         function = self.compiled(kernel).kernel.ptr
         if kernel.cluster == 1:
             occupancy = self.xp.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
@@ -77,7 +79,8 @@ class Driver:
         cuda = self.xp.cuda
         main = cuda.Stream(non_blocking=True)
         streams = {launch.branch: cuda.Stream(non_blocking=True) for launch in launches} | {0: main}
-        awaited, ended = set(itertools.chain(*waits)), {}
+        awaited = set(itertools.chain(*waits))
+        ended: dict[int, Any] = {}
 
         def mark(stream: Any) -> Any:
             return stream.record(cuda.Event(disable_timing=True))

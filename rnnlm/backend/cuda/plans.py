@@ -2,12 +2,14 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 from rnnlm.backend.plain import round_up
 
 # Microseconds for one step of the product-and-formula path, to which a plan's estimate is compared.
 STEPWISE_COST = 7.0
+WORTH_TIMING_FROM = 160  # units
 
 
 def _ceil(a: int, b: int) -> int:
@@ -111,3 +113,17 @@ def plans(
             if plan.fits(multiprocessors) and plan.cost < STEPWISE_COST:
                 found.append(plan)
     return sorted(found, key=lambda plan: plan.cost) if size > 1 else []
+
+
+def shortlist(ranked: list[Plan]) -> list[Plan]:
+    """The few to time: the best of each arrangement, since the estimate is no judge between arrangements."""
+    seen: Counter[tuple[int, int, int]] = Counter()
+    chosen = []
+    for plan in ranked:
+        arrangement = plan.split, plan.groups, plan.launches
+        seen[arrangement] += 1
+        if seen[arrangement] <= 3 and plan.cost < 1.7 * ranked[0].cost:
+            chosen.append(plan)
+    if not chosen or chosen[0].size < WORTH_TIMING_FROM:
+        return chosen[:1]
+    return [variant for plan in chosen[:12] for variant in (plan, replace(plan, early=False, pause=True))]

@@ -1,6 +1,5 @@
 """A program on the GPU: one CUDA graph, with the launches that were set aside on branches of their own."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -72,6 +71,5 @@ class TimedProgram(Program):
 
     def run(self, *options: str) -> None:
         launches = self.chosen(options)
-        spent: Counter[tuple[str, str]] = self._seconds
         for launch, seconds in zip(launches, self._driver.time_each(launches), strict=True):
-            spent[launch.section, launch.name] += seconds
+            self._seconds[launch.section, launch.name] += seconds

@@ -5,9 +5,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rnnlm.backend.formula import Trace
+import numpy as np
+
+from rnnlm.backend.formula import Formula, trace
 
 KERNELS = Path(__file__).with_name("kernels")
+BFLOAT16 = np.uint16  # how its arrays are typed on the host
+Constants = dict[str, int | str]
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ def read(file: str) -> str:
     return (KERNELS / file).read_text(encoding="utf-8")
 
 
-def formula_source(traced: Trace, integer_inputs: tuple[bool, ...]) -> str:
+def formula_source(formula: Formula, integer_inputs: tuple[bool, ...]) -> str:
+    traced = trace(formula, integer_inputs)
     lines = [
         f"const auto x{i} = {f'__float_as_uint(x[{i}])' if integer else f'x[{i}]'};"
         for i, integer in enumerate(integer_inputs)
@@ -39,11 +44,21 @@ def formula_source(traced: Trace, integer_inputs: tuple[bool, ...]) -> str:
     )
 
 
-def assemble(file: str, name: str, constants: dict[str, int | str], formula: str = "") -> tuple[str, str]:
-    """Return the kernel's symbol and its source."""
-    symbol = "rnnlm_" + re.sub(r"\W", "_", name)
+def assemble(
+    name: str,
+    file: str,
+    constants: Constants,
+    matrices: int,
+    formula: str = "",
+    shared_bytes: int | None = None,
+) -> Kernel:
+    """Without `shared_bytes`, each thread has a float of shared memory."""
+    symbol, threads = "rnnlm_" + re.sub(r"\W", "_", name), int(constants["THREADS"])
+    constants = constants | {"NAME": symbol, "MATRICES": matrices}
     defines = "".join(
         f"#define {key} {value if isinstance(value, str) else int(value)}\n"
-        for key, value in (constants | {"NAME": symbol}).items()
+        for key, value in constants.items()
     )
-    return symbol, defines + read("common.cuh") + formula + read(file)
+    return Kernel(
+        symbol, defines + read("common.cuh") + formula + read(file), threads, shared_bytes or 4 * threads
+    )

@@ -20,6 +20,10 @@ constexpr int CELL_THREADS = (8 * UNITS + 31) / 32 * 32;
 
 enum { EXCHANGE, WEIGHT, KEEP, SAVED_VALUES, OUTPUT, GATE_VALUES, BIASES, STATE = BIASES + GATE_SETS };
 
+// A 32-bit offset takes half the registers of a pointer, and the weights need them all.
+template <typename T = float>
+DEVICE T& at(const Matrix& m, int row, int column = 0) { return ((T*)m.data)[unsigned(row * int(m.pitch) + column)]; }
+
 // One warp's share of the product. Within a chunk of 32, a thread takes 8 neighbours of both factors:
 // not the order that the instruction names, but the same for both, and one wide load.
 struct Product {
@@ -66,11 +70,11 @@ struct Product {
     }
   }
 
-  DEVICE void request(const bfloat* row, bool wanted) {
+  DEVICE void request(const bfloat* start, bool wanted) {
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       operand[chunk] = uint4{};
-      if (wanted && first + chunk * 32 < DEPTH) operand[chunk] = load_fresh(row + first + chunk * 32);
+      if (wanted && first + chunk * 32 < DEPTH) operand[chunk] = load_fresh(start + chunk * 32);
     }
   }
 
@@ -140,10 +144,10 @@ struct Unit {
 
   DEVICE void fetch(int step) {
     const int row = step * lanes + lane;
-    if (step + 1 < steps) x[KEEP_NEXT] = *m[KEEP].row<float>(row + lanes);
-    x[D_OUTPUT] = m[OUTPUT].row<float>(row)[unit];
+    if (step + 1 < steps) x[KEEP_NEXT] = at(m[KEEP], row + lanes);
+    x[D_OUTPUT] = at(m[OUTPUT], row, unit);
 #pragma unroll
-    for (int i = 0; i < SAVED; ++i) x[KEPT + i] = m[SAVED_VALUES].row<float>(row)[i * SIZE + unit];
+    for (int i = 0; i < SAVED; ++i) x[KEPT + i] = (&at(m[SAVED_VALUES], row, unit))[i * SIZE];
   }
 
   DEVICE void advance(int round) {
@@ -152,9 +156,9 @@ struct Unit {
     traced::formula(x, y);
 #pragma unroll
     for (int gate = 0; gate < GATES; ++gate)
-      store_fresh(m[EXCHANGE].row<bfloat>(row) + gate * SIZE + unit, narrow(y[STATES + (GATE_SETS - 1) * GATES + gate]));
+      store_fresh(&at<bfloat>(m[EXCHANGE], row, unit) + gate * SIZE, narrow(y[STATES + (GATE_SETS - 1) * GATES + gate]));
 #pragma unroll
-    for (int gate = 0; gate < (GATE_SETS - 1) * GATES; ++gate) put(m[GATE_VALUES], true, row, gate * SIZE + unit, y[STATES + gate]);
+    for (int gate = 0; gate < (GATE_SETS - 1) * GATES; ++gate) at<bfloat>(m[GATE_VALUES], row, gate * SIZE + unit) = narrow(y[STATES + gate]);
 #pragma unroll
     for (int i = 0; i < STATES; ++i) x[D_STATE + i] = y[i];
     if (step) fetch(step - 1);
@@ -174,30 +178,31 @@ struct Unit {
 
   DEVICE void begin() {
 #pragma unroll
-    for (int i = 0; i < GATE_SETS * GATES; ++i) x[BIAS + i] = m[BIASES + i / GATES].row<float>(0)[i % GATES * SIZE + unit];
+    for (int i = 0; i < GATE_SETS * GATES; ++i) x[BIAS + i] = at(m[BIASES + i / GATES], 0, i % GATES * SIZE + unit);
 #pragma unroll
-    for (int i = 0; i < STATES; ++i) x[CARRIED + i] = m[STATE + i].row<float>(lane)[unit];
-    x[KEEP_NEXT] = *m[KEEP].row<float>(lane);
-    store_fresh(m[EXCHANGE].row<bfloat>(lane) + unit, __float_as_uint(x[KEEP_NEXT]) ? narrow(x[CARRIED]) : 0);
+    for (int i = 0; i < STATES; ++i) x[CARRIED + i] = at(m[STATE + i], lane, unit);
+    x[KEEP_NEXT] = at(m[KEEP], lane);
+    store_fresh(&at<bfloat>(m[EXCHANGE], lane, unit), __float_as_uint(x[KEEP_NEXT]) ? narrow(x[CARRIED]) : 0);
     fetch(0);
   }
 
   DEVICE void fetch(int step) {
     const int row = step * lanes + lane;
     x[KEEP_NOW] = x[KEEP_NEXT];
-    if (step + 1 < steps) x[KEEP_NEXT] = *m[KEEP].row<float>(row + lanes);
+    if (step + 1 < steps) x[KEEP_NEXT] = at(m[KEEP], row + lanes);
 #pragma unroll
-    for (int gate = 0; gate < GATES; ++gate) x[FROM_INPUT + gate] = m[GATE_VALUES].row<float>(row)[gate * SIZE + unit];
+    for (int gate = 0; gate < GATES; ++gate) x[FROM_INPUT + gate] = (&at(m[GATE_VALUES], row, unit))[gate * SIZE];
   }
 
   DEVICE void advance(int step) {
     const int row = step * lanes + lane;
     float y[2 + STATES + SAVED];
     traced::formula(x, y);
-    if (step + 1 < steps) store_fresh(m[EXCHANGE].row<bfloat>(row + lanes) + unit, narrow(y[1]));
-    put(m[OUTPUT], ROUNDED, row, unit, y[0]);
+    if (step + 1 < steps) store_fresh(&at<bfloat>(m[EXCHANGE], row + lanes, unit), narrow(y[1]));
+    if (ROUNDED) at<bfloat>(m[OUTPUT], row, unit) = narrow(y[0]);
+    else at(m[OUTPUT], row, unit) = y[0];
 #pragma unroll
-    for (int i = 0; i < SAVED; ++i) put(m[SAVED_VALUES], false, row, i * SIZE + unit, y[2 + STATES + i]);
+    for (int i = 0; i < SAVED; ++i) (&at(m[SAVED_VALUES], row, unit))[i * SIZE] = y[2 + STATES + i];
 #pragma unroll
     for (int i = 0; i < STATES; ++i) x[CARRIED + i] = y[2 + i];
     if (step + 1 < steps) fetch(step + 1);
@@ -205,7 +210,7 @@ struct Unit {
 
   DEVICE void end() {
 #pragma unroll
-    for (int i = 0; i < STATES; ++i) put(m[STATE + i], false, lane, unit, x[CARRIED + i]);
+    for (int i = 0; i < STATES; ++i) at(m[STATE + i], lane, unit) = x[CARRIED + i];
   }
 };
 
@@ -268,7 +273,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, 1) NAME(const __gr
 
   const auto request = [&](int round, int tile) {
     const int step = BACKWARD ? steps - 1 - round : round, lane = first_lane + tile * 8 + threadIdx.x % 32 / 4;
-    product.request(args.matrices[EXCHANGE].row<bfloat>(step * lanes + lane), lane < end_lane && round < rounds);
+    product.request(&at<bfloat>(args.matrices[EXCHANGE], step * lanes + lane, product.first), lane < end_lane && round < rounds);
   };
   if (EARLY) request(0, 0);
   int turn = 0;  // alternate halves of `sums`, so that one barrier a tile is enough
