@@ -21,7 +21,10 @@ from rnnlm.model.evaluator import Evaluator
 from rnnlm.model.file import SavedModel
 from rnnlm.model.layer import Shape
 from rnnlm.model.parameters import Weights
-from rnnlm.training.perplexity import WINDOW_ROWS, Perplexity, evaluation_shape, measure, perplexity
+from rnnlm.training.perplexity import Perplexity, evaluation_shape, measure, perplexity
+
+# Few enough that a window's logits are still in cache for its softmax.
+ONE_LANE_STEPS = 288
 
 # A file's path, "-" for standard input, or the sentences themselves.
 Text = str | Path | Iterable[str]
@@ -74,8 +77,8 @@ def evaluate(
         shape, logprobs = learning.shape, learning.logprobs
     else:
         shape = evaluation_shape(tokens, mode, unbroken=True)
-        if arpa is not None:
-            shape = Shape(min(tokens.tokens, WINDOW_ROWS), 1)
+        if arpa is not None or shape.lanes == 1:
+            shape = Shape(min(tokens.tokens, ONE_LANE_STEPS), 1)
         logprobs = Evaluator(saved.graph, weights, shape).logprobs
     recorder = _Recorder(logprobs)
     measured = measure(logprobs if arpa is None else recorder, tokens, vocabulary, mode, shape, name)

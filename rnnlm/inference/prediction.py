@@ -43,20 +43,19 @@ class Predictor:
         with self._backend.record() as self._program:
             self._read = self._network.record_distribution()
 
-    def advance(self, words: np.ndarray, fresh: bool | np.ndarray = False) -> np.ndarray:
-        """Feed the first lanes a word each, after zeroing the `fresh` ones. Returns ln P, [words, V]."""
-        planes = self._network.planes[:, 0]
-        planes[KEEP] = 0
-        planes[INPUTS, : len(words)], planes[KEEP, : len(words)] = words, np.logical_not(fresh)
+    def advance(self, words: ArrayLike, continuing: ArrayLike) -> np.ndarray:
+        """Feed each lane a word, from a zero state unless it is `continuing`. Returns ln P, [lanes, V]."""
+        self._network.planes[INPUTS, 0], self._network.planes[KEEP, 0] = words, continuing
         self._network.feed.send()
         self._program.run()
-        return self._read()[: len(words)]
+        return self._read()
 
     def step(self, words: np.ndarray, state: State | None) -> tuple[np.ndarray, State]:
-        """`advance`, from a given state or else from zero."""
+        """`advance` for the first lanes, from a given state or else from zero."""
         held, used = self._network.window.state, len(words)
         for name, array in state.arrays.items() if state is not None else ():
             self._backend.upload(held[name][:used], array)
-        logprobs = self.advance(words, fresh=state is None)
+        continuing = np.arange(self.lanes) < (0 if state is None else used)
+        logprobs = self.advance(np.resize(words, self.lanes), continuing)[:used]
         arrays = {name: self._backend.download(array)[:used] for name, array in held.items()}
         return logprobs, State(arrays, used)

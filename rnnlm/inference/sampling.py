@@ -1,12 +1,13 @@
 """Drawing sentences from a model."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.errors import InputError
+from rnnlm.errors import InputError, RnnlmError
 from rnnlm.inference.prediction import Predictor
 
 # A draw first picks a block of this many words, since a running sum over all of them is slow.
@@ -50,12 +51,12 @@ class Sampler:
 
 def _locate(odds: np.ndarray, point: float) -> tuple[int, float]:
     """Which of the odds holds the point, and where within it."""
-    running = odds.cumsum(dtype=np.float64)
-    if not running[-1] > 0:
-        raise InputError("the model's state overflowed while sampling: try a shorter prompt or length")
-    place = min(point, 1 - 1e-12) * running[-1]
-    index = int(running.searchsorted(place, side="right"))
-    return index, max(0.0, 1 - (running[index] - place) / float(odds[index]))
+    running = np.add.accumulate(odds.astype(np.float64))
+    place = min(point, 1 - 1e-12) * running.item(-1)
+    if math.isnan(place):
+        raise RnnlmError("the model's state overflowed while sampling: try a shorter prompt or length")
+    index = int(running.searchsorted(place, "right"))
+    return index, max(0.0, 1 - (running.item(index) - place) / odds.item(index))
 
 
 @dataclass
@@ -88,8 +89,8 @@ def draw_sentences(
     finished: dict[int, str] = {}
     for wanted in range(count):
         while wanted not in finished:
-            words = np.array([draft.ids[draft.fed] if draft else 0 for draft in lanes])
-            logprobs = predictor.advance(words, np.array([not (draft and draft.fed) for draft in lanes]))
+            words = [draft.ids[draft.fed] if draft else 0 for draft in lanes]
+            logprobs = predictor.advance(words, [bool(draft and draft.fed) for draft in lanes])
             for lane, draft in enumerate(lanes):
                 if draft is None:
                     continue
