@@ -9,7 +9,6 @@
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __cluster_dims__(...)
 #define __expf expf
 #define __popc __builtin_popcount
 

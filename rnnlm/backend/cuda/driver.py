@@ -1,6 +1,5 @@
 """What the back end asks of a real GPU, through CuPy: compile, launch, capture, copy."""
 
-import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 
 from rnnlm.backend.cuda import source
 from rnnlm.backend.cuda.cublas import Cublas, Gemm
+from rnnlm.backend.cuda.launch import launch_kernel, resident_clusters
 from rnnlm.backend.program import Array, Launch
 
 NVRTC_OPTIONS = ("--std=c++17",)
@@ -37,36 +37,25 @@ class Driver:
         return array.data.ptr
 
     def _compile(self, kernel: source.Kernel) -> Any:
-        function = self.xp.RawKernel(
-            source.read("device.cuh") + kernel.source,
-            kernel.name,
-            NVRTC_OPTIONS,
-            enable_cooperative_groups=kernel.cooperative,
-        )
+        function = self.xp.RawKernel(source.read("device.cuh") + kernel.source, kernel.name, NVRTC_OPTIONS)
         function.compile()
         if kernel.shared_bytes > 48 << 10:
             function.max_dynamic_shared_size_bytes = kernel.shared_bytes
         return function
 
     def resident_blocks(self, kernel: source.Kernel) -> int:
-        """How many blocks can run at once. CuPy would shrink a larger cooperative grid, and only warn."""
+        """How many blocks can run at once."""
         self._device.use()  # this may be a compiler's thread
         function = self.compiled(kernel).kernel.ptr
         if kernel.cluster == 1:
             occupancy = self.xp.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
             return self.multiprocessors * occupancy(function, kernel.threads, kernel.shared_bytes)
-        # A CUlaunchConfig: grid, block, shared bytes, and no stream or attributes.
-        config = (ctypes.c_uint * 14)(kernel.cluster, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
-        clusters = ctypes.c_int(0)
-        ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveClusters(
-            ctypes.byref(clusters), ctypes.c_void_p(function), config
-        )
-        return clusters.value * kernel.cluster
+        return resident_clusters(function, kernel) * kernel.cluster
 
     def launcher(self, kernel: source.Kernel, blocks: int, arguments: bytes) -> Callable[[], None]:
-        by_value = np.frombuffer(arguments, [("words", np.uint64, len(arguments) // 8)]).copy()
-        return functools.partial(
-            self.compiled(kernel), (blocks,), (kernel.threads,), (by_value,), shared_mem=kernel.shared_bytes
+        function = self.compiled(kernel).kernel.ptr
+        return lambda: launch_kernel(
+            function, kernel, blocks, arguments, self.xp.cuda.get_current_stream().ptr
         )
 
     def multiply(self, gemm: Gemm, workspace: Array) -> None:

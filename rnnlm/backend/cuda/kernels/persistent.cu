@@ -217,8 +217,6 @@ struct Unit {
 #endif
 
 #if SPLIT > 1
-#define CLUSTER __cluster_dims__(SPLIT, 1, 1)
-
 // A letter is a sum and its round in one word, so it needs no fence. No block gets two rounds ahead of another.
 struct Mail {
   static constexpr int BOX = 8 * UNITS, LETTERS = 2 * TILES * SPLIT * BOX;
@@ -249,11 +247,9 @@ struct Mail {
     }
   }
 };
-#else
-#define CLUSTER
 #endif
 
-extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, 1) NAME(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) NAME(const __grid_constant__ Arguments args) {
   const int steps = args.numbers[0], lanes = args.numbers[1], slice = blockIdx.x % SLICES;
   const int first_lane = args.numbers[2] + blockIdx.x / SLICES * args.numbers[4];
   const int end_lane = min(args.numbers[3], first_lane + args.numbers[4]);
