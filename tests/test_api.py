@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from networks import MODELS
-from tiny_models import reference_logprobs, save_tiny_model
+from tiny_models import reference_logprobs, save_tiny_model, tiny_model
 
 import rnnlm
+from rnnlm.backend.plain import Backend
 from rnnlm.inference import model as model_module
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +43,19 @@ def test_steps_follow_reordered_hypotheses(tmp_path, kind, monkeypatch):
         for start in ("b c", "the market", "the fell", "a b", "a a")
     ]
     assert logprobs[:, model.encode("rose")[0]] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])
+def test_every_back_end_gives_the_same_answers(open_tuned, precision, tolerance):
+    sentences = ["the market fell", "the market rose", "a b c a b"]
+
+    def answers(backend):
+        model = rnnlm.Model(tiny_model("gru"), backend)
+        logprobs, _ = model.step([2, 3, 4], model.start()[1][[0, 0, 0]])
+        dynamic = model.perplexity(sentences, dynamic=rnnlm.Dynamic(rate=0.02, window=4))
+        return [*model.score(sentences), *logprobs.flat, dynamic.logprob]
+
+    assert answers(open_tuned(precision)) == pytest.approx(answers(Backend(precision)), rel=tolerance)
 
 
 def test_misuse_is_refused(tmp_path):

@@ -70,13 +70,14 @@ def test_tuning_prints_options_that_repeat_its_result(rescore):
     [
         (
             {"costs": COSTS.replace("b-2", "c-2")},
-            r"costs do not match nbest: it lacks b-2; .* c-2 \(line 5\)",
+            r"costs do not match nbest: it lacks 'b-2'; .* 'c-2' \(line 5\)",
         ),
         ({"costs": COSTS + "b-1 4\n"}, "costs, line 6: one line too many for b-1"),
         ({"costs": COSTS.replace("1.5e0", "1,5")}, "costs, line 3: .*'1,5'"),
         ({"costs": COSTS.replace("1.5e0", "nan")}, "costs, line 3"),
         ({"costs": COSTS.replace("1.5e0", "1 5")}, "costs, line 3"),
-        ({"ref": "b a\n"}, "ref do not match nbest: it lacks s-a"),
+        ({"ref": "b a\n"}, "ref do not match nbest: it lacks 's-a'"),
+        ({"ref": ""}, "ref is empty"),
         ({"ref": "b\ns-a\n"}, "ref holds no word"),
         ({"nbest": NBEST + "b-1 c\n"}, "nbest, line 6: b-1 comes twice"),
         ({"nbest": "the market\na b\n"}, "nbest, line 1: expected an id"),

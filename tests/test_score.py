@@ -44,10 +44,11 @@ def test_a_score_does_not_depend_on_its_neighbours(model, phrases):
     assert model.score(sentences) == expected(model, sentences)
 
 
-def test_more_branches_than_lanes_and_slots(path, monkeypatch):
+@pytest.mark.parametrize("kind", ["lstm", "tanh"])
+def test_more_branches_than_lanes_and_slots(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(trie, "LANES", (1, 4))
     monkeypatch.setattr(trie, "SLOTS", 25)
-    model = rnnlm.load(path, device="cpu")
+    model = rnnlm.load(save_tiny_model(tmp_path, kind), device="cpu")
     random = np.random.default_rng(0)
     sentences = [" ".join(random.choice(["a", "b", "c"], random.integers(7))) for _ in range(80)]
     assert model.score(sentences) == expected(model, sentences)
@@ -62,12 +63,12 @@ def test_a_shared_prefix_is_computed_once(model, monkeypatch):
 
     monkeypatch.setattr(trie._Window, "run", counting)
     model.score(["a b " * 50 + last for last in ("a", "b", "c", "c")])
-    assert sum(computed) == 100 + 3 * 2
+    assert sum(computed) == 101 + 3
 
 
 def test_repeats_are_not_computed_again_and_memory_is_bounded(model, monkeypatch):
     monkeypatch.setattr(scoring, "REMEMBERED_TOKENS", 10)
-    scorer = scoring.Scorer(trie.TrieScorer(model.saved.graph, model._weights), model.vocabulary, 0, None, 0)
+    scorer = scoring.Scorer(trie.TrieScorer(model.saved, model._weights), model.vocabulary, 0, None, 0)
     scores = {scorer([["the", "market"], ["a"] * length])[0].logprob for length in range(10, 30)}
     assert len(scores) == 1
     assert len(scorer._recent) + len(scorer._older) <= 4

@@ -37,7 +37,7 @@ class Model:
         self._weights = weights = Weights(backend, saved.graph.tensors)
         weights.upload(saved.tensors)
         Evaluator(saved.graph, weights, Shape(4, 8)).verify()
-        self._trie = TrieScorer(saved.graph, weights)
+        self._trie = TrieScorer(saved, weights)
         self._predictors = functools.cache(lambda lanes: Predictor(saved.graph, weights, lanes))
 
     def score(

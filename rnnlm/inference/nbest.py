@@ -88,12 +88,14 @@ def _matching_rows(source: Source, ids: list[str], owner: str) -> list[tuple[int
     strangers = []
     for line, (id_, *fields) in read_rows(source):
         if id_ not in wanted:
-            strangers.append(f"{id_} (line {line})")
+            strangers.append(f"{id_!r} (line {line})")
         elif len(found[id_]) == wanted[id_]:
             raise InputError(f"{source_name(source)}, line {line}: one line too many for {id_}")
         else:
             found[id_].append((line, fields))
-    missing = [id_ for id_, count in wanted.items() if len(found[id_]) < count]
+    if not strangers and not any(found.values()):
+        raise InputError(f"{source_name(source)} is empty")
+    missing = [repr(id_) for id_, count in wanted.items() if len(found[id_]) < count]
     faults = [f"it lacks {_some(missing)}"] * bool(missing)
     faults += [f"only it has {_some(strangers)}"] * bool(strangers)
     if faults:

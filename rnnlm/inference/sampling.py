@@ -103,4 +103,5 @@ def draw_sentences(
                 if word == vocabulary.eos or len(draft.ids) - len(start) >= max_length:
                     finished[draft.number] = written + vocabulary.decode(draft.ids[1:])[len(decoded) :]
                     lanes[lane] = next(waiting, None)
-        yield finished.pop(wanted)
+        # Byte pieces can spell a line end.
+        yield " ".join(finished.pop(wanted).split())

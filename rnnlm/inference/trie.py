@@ -2,6 +2,9 @@
 
 Sorted sentences are a trie: each branches off its predecessor where they first differ, and owns its tokens
 from there on. The trie is walked by depth. Each sentence's state waits in its slot of a pool.
+
+At a fork the inputs are still equal, and only the targets differ. Under a plain softmax, two logits then give
+the second target's probability from the first's, which spares each branch its first step.
 """
 
 import functools
@@ -11,9 +14,11 @@ import numpy as np
 
 from rnnlm.backend.program import Array
 from rnnlm.corpus.reader import INPUTS, KEEP, TARGETS
+from rnnlm.model.file import SavedModel
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.network import Network
+from rnnlm.model.outputs import ClassOutput
 from rnnlm.model.parameters import Weights
 
 SLOTS = 4096
@@ -56,9 +61,20 @@ class _Window:
         self._advance.run()
         return network.window.backend.download(network.window.logprob).reshape(len(inputs), -1)[:, :used]
 
+    def last_hidden(self) -> np.ndarray:
+        """What the output layer read at the last step, [lanes, size]."""
+        window, (name,) = self.network.window, self.network.graph.output.config.inputs
+        return window.backend.download(window.values[name][-window.shape.lanes :])
+
 
 class TrieScorer:
-    def __init__(self, graph: Graph, weights: Weights) -> None:
+    def __init__(self, saved: SavedModel, weights: Weights) -> None:
+        graph = saved.graph
+        self._weight, self._bias = (saved.tensors[name] for name in graph.output.names)
+        # In bfloat16 the host's logits would not round as the device's do.
+        self._spares_forks = weights.backend.precision == "float32" and not isinstance(
+            graph.output, ClassOutput
+        )
         pool: dict[str, Array] = {}
         self._window = functools.cache(lambda shape: _Window(graph, weights, shape, pool))
         # Under a large vocabulary, fewer rows keep the windows' logits small.
@@ -79,16 +95,20 @@ class TrieScorer:
         lengths = np.fromiter(map(len, sentences), np.int64) // targets.itemsize
         offsets = lengths.cumsum() - lengths
         shared = _shared_lengths(targets, offsets, lengths)
-        branch_depths = np.unique(np.append(shared, lengths.max()))
+        spared = (shared < np.append(0, lengths[:-1])) & self._spares_forks
+        starts = shared + spared
+        branch_depths = np.unique(np.append(starts, lengths.max()))
         logprobs = np.empty(len(targets), np.float32)
 
         depth, earlier = 0, np.zeros(1, np.int64)
         while depth < branch_depths[-1]:
-            active = np.flatnonzero((shared <= depth) & (depth < lengths))
+            active = np.flatnonzero((starts <= depth) & (depth < lengths))
             # A new branch takes over from the last sentence before it that was already on its way.
             sources = earlier[earlier.searchsorted(active, side="right") - 1]
             steps = _steps(len(active), branch_depths[branch_depths > depth][0] - depth)
             most_lanes = max(lanes for lanes in LANES if lanes * steps <= self._most_rows)
+            forks = np.flatnonzero(spared & (starts == depth + steps))
+            fork_lanes = active.searchsorted(forks) - 1
             # Last first, so that a branch reads a state before its owner moves it on.
             for first in reversed(range(0, len(active), most_lanes)):
                 slots, parents = active[first : first + most_lanes], sources[first : first + most_lanes]
@@ -98,12 +118,22 @@ class TrieScorer:
                 window = self._window(Shape(steps, next(lanes for lanes in LANES if lanes >= len(slots))))
                 scores = window.run(inputs[positions], targets[positions], parents, slots, fresh=depth == 0)
                 logprobs[positions[inside]] = scores[inside]
+                if (here := (first <= fork_lanes) & (fork_lanes < first + most_lanes)).any():
+                    lanes = fork_lanes[here] - first
+                    own, known = offsets[forks[here]] + depths[-1], positions[-1, lanes]
+                    gain = self._logit_gain(window.last_hidden()[lanes], targets[own], targets[known])
+                    logprobs[own] = logprobs[known] + gain
             depth, earlier = depth + steps, active
 
         results = np.split(logprobs, offsets[1:])
         for before, own, length in zip(results, results[1:], shared[1:].tolist(), strict=False):
             own[:length] = before[:length]
         return results
+
+    def _logit_gain(self, hidden: np.ndarray, words: np.ndarray, others: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            products = np.vecdot(hidden, self._weight[words] - self._weight[others])
+        return products + self._bias[words] - self._bias[others]
 
 
 def _shared_lengths(tokens: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
