@@ -99,6 +99,10 @@ class Backend:
     def synchronize(self) -> None:
         """Wait for all that has been run."""
 
+    def chunk_rows(self, columns: int, learning: bool) -> int:
+        """The most rows of logits to work on at once."""
+        return max(1, self.logits_per_chunk // columns)
+
     def memory_bytes(self) -> int | None:
         """The most memory that a model could use here, if known."""
         return None

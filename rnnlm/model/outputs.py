@@ -62,7 +62,7 @@ def _predict(
     """
     backend, rows = window.backend, window.shape.rows
     weight, bias = window.weights.operands[names[0]], window.weights[names[1]]
-    chunks = -(-rows * len(weight) // backend.logits_per_chunk)
+    chunks = -(-rows // backend.chunk_rows(len(weight), loss_weights is not None))
     chunk_rows = -(-rows // chunks)
     logits, d_logits = _softmax_buffers(window, chunk_rows, len(weight), loss_weights is not None)
     d_x = None if loss_weights is None else window.zeros(x.shape[1])

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from rnnlm.backend.cpu import machine, products, row_kernels
+from rnnlm.backend.cpu.arguments import Work
 from rnnlm.backend.cpu.compiling import KernelFunction
 from rnnlm.backend.cpu.elementwise import formula_kernel
-from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, Work
+from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram
 from rnnlm.backend.formula import Formula, zero
 from rnnlm.backend.plain import Backend, Softmax, as_list, round_up
 from rnnlm.backend.program import Array, Program
@@ -44,6 +45,11 @@ class CpuBackend(Backend):
         memory = np.zeros(size + ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % ALIGNMENT
         return memory[start : start + size].view(dtype)
+
+    def chunk_rows(self, columns: int, learning: bool) -> int:
+        # With no weight gradient to add up, small chunks cost nothing, and stay in cache for the softmax.
+        most = super().chunk_rows(columns, learning)
+        return most if learning else min(most, max(products.BLOCK_ROWS, 2**21 // columns))
 
     def new_program(self) -> Program:
         return CompiledProgram()

@@ -14,7 +14,7 @@ STREAMS = 16
 
 _HEAD = """\
 from rnnlm.backend.cpu.machine import WIDTH
-from rnnlm.backend.cpu.runner import matrix, number, share
+from rnnlm.backend.cpu.arguments import matrix, number, share
 from rnnlm.backend.cpu.simd import *
 
 

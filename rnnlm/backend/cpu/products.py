@@ -5,9 +5,9 @@ BLAS has no bfloat16 product, and its threads would fight the runner's for the c
 in the second-level cache, and each panel of B passes over it in tiles whose sums fill the registers.
 """
 
+from rnnlm.backend.cpu.arguments import Matrix, at, matrix, number, share
 from rnnlm.backend.cpu.compiling import helper, routine
 from rnnlm.backend.cpu.machine import PANEL, TILE_ROWS, WIDTH
-from rnnlm.backend.cpu.runner import Matrix, at, matrix, number, share
 from rnnlm.backend.cpu.simd import (
     Vec,
     add_pair_products,
@@ -157,6 +157,24 @@ def _tile(
 
 
 @helper
+def _wide_tile(
+    c: Matrix, a: int, b: int, panel_pitch: int, words: int, accumulate: bool, paired: bool
+) -> None:
+    """One row by four panels: a single panel's sums would wait on each other."""
+    s0 = s1 = s2 = s3 = zero_panel()
+    for word in range(words):
+        place = b + 4 * PANEL * word
+        s0 = _add(s0, a + 4 * word, load_panel(place, PANEL), paired)
+        s1 = _add(s1, a + 4 * word, load_panel(place + panel_pitch, PANEL), paired)
+        s2 = _add(s2, a + 4 * word, load_panel(place + 2 * panel_pitch, PANEL), paired)
+        s3 = _add(s3, a + 4 * word, load_panel(place + 3 * panel_pitch, PANEL), paired)
+    _finish(c.address, PANEL, s0, accumulate)
+    _finish(c.address + 4 * PANEL, PANEL, s1, accumulate)
+    _finish(c.address + 8 * PANEL, PANEL, s2, accumulate)
+    _finish(c.address + 12 * PANEL, c.columns - 3 * PANEL, s3, accumulate)
+
+
+@helper
 def _part(m: Matrix, row: int, end_row: int, column: int, end_column: int) -> Matrix:
     return Matrix(
         at(m, row, column),
@@ -175,7 +193,11 @@ def _block(
     short, longer = c.rows // tiles, c.rows % tiles
     # Between them, a panel's tiles fetch the next panel.
     pace = min(LINE, (4 * PANEL + tiles - 1) // tiles)
-    for column in range(0, c.columns, PANEL):
+    first = 0
+    while c.rows == 1 and first + 3 * PANEL < c.columns:
+        _wide_tile(_part(c, 0, 1, first, c.columns), a, b, panel_pitch, words, accumulate, paired)
+        first, b = first + 4 * PANEL, b + 4 * panel_pitch
+    for column in range(first, c.columns, PANEL):
         row = 0
         for tile in range(tiles):
             rows = short + (tile < longer)
@@ -218,9 +240,7 @@ def _multiply(arguments: int, thread: int, threads: int, paired: bool) -> None:
     words = (a.columns + per_word - 1) // per_word
     in_place = not paired and a.column_stride == 4
     # A few rows stay in cache at any depth, and packed panels are then read from end to end.
-    whole_depth = (
-        in_place and panels.address != 0 and (end_row - first_row) * words <= 2 * BLOCK_ROWS * BLOCK_DEPTH
-    )
+    whole_depth = in_place and panels.address != 0 and c.rows * words <= 2 * BLOCK_ROWS * BLOCK_DEPTH
     word_step = words if whole_depth else _even_step(words, BLOCK_DEPTH, WIDTH)
     row_step = _even_step(end_row - first_row, BLOCK_ROWS, TILE_ROWS)
     column_step = _even_step(end_column - first_column, BLOCK_COLUMNS, PANEL)

@@ -2,9 +2,9 @@
 
 import math
 
+from rnnlm.backend.cpu.arguments import Matrix, at, matrix, number, share
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import WIDTH
-from rnnlm.backend.cpu.runner import Matrix, at, matrix, number, share
 from rnnlm.backend.cpu.simd import (
     Vec,
     exp,

@@ -5,158 +5,56 @@ does its own part of a kernel, which keeps its data in its cache, and then any p
 so a thread that has lost its core to another job holds nobody up.
 """
 
+import atexit
 import os
-import queue
 import threading
 import time
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from rnnlm.backend.cpu.compiling import KernelFunction, callable_without_gil, compiled, helper
-from rnnlm.backend.cpu.machine import X86
-from rnnlm.backend.cpu.simd import ADDRESS, INT, call, pointer, primitive, read_int64, write_int64
-from rnnlm.backend.program import Array, Program, Timings
+from rnnlm.backend.cpu import system
+from rnnlm.backend.cpu.compiling import callable_without_gil, helper, routine
+from rnnlm.backend.cpu.simd import read_int64, write_int64
+from rnnlm.backend.program import Program, Timings
 
-LONG = ir.IntType(64)
 MONOTONIC = time.CLOCK_MONOTONIC
-FLUSH_DENORMALS = 0x8040
+FLUSHING_DENORMALS = 0x9FC0
 SPINS_BEFORE_HELPING = 200
-SPINS_BEFORE_YIELDING = 20_000
-# A table has a header row, then a row for each kernel. A row is a cache line, and these are its columns.
-ROW_BYTES = 64
+SPINS_BEFORE_RESTING = 20_000
+ROW_BYTES = 64  # a cache line
+# A program's table has a header row, then a row for each kernel.
 LENGTH, CLOCK = 0, 1
 CODE, ARGUMENTS, PARTS, CLAIMED, FINISHED, NANOSECONDS = range(6)
 MOST_PARTS = 63  # CLAIMED has a bit for each
-
-
-class Matrix(NamedTuple):
-    """A kernel's view of an argument. Strides are in bytes, and 0 along an axis of length 1."""
-
-    address: int
-    rows: int
-    columns: int
-    row_stride: int
-    column_stride: int
-
-
-@helper
-def matrix(arguments: int, index: int) -> Matrix:
-    at = arguments + 40 * index
-    return Matrix(
-        read_int64(at), read_int64(at + 8), read_int64(at + 16), read_int64(at + 24), read_int64(at + 32)
-    )
-
-
-@helper
-def number(arguments: int, index: int) -> int:
-    return read_int64(arguments + 40 * index)
-
-
-@helper
-def at(m: Matrix, row: int, column: int) -> int:
-    return m.address + row * m.row_stride + column * m.column_stride
-
-
-@helper
-def share(count: int, multiple: int, thread: int, threads: int) -> tuple[int, int]:
-    """A thread's part of range(count), cut at multiples."""
-    pieces = (count + multiple - 1) // multiple
-    return min(count, pieces * thread // threads * multiple), min(
-        count, pieces * (thread + 1) // threads * multiple
-    )
-
-
-@dataclass(frozen=True)
-class Work:
-    code: int
-    words: np.ndarray
-    threads: int
-    alive: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, kernel: KernelFunction, threads: int, *arguments: Array | int | None) -> "Work":
-        """An argument of None has the address 0."""
-        words = np.zeros((len(arguments), 5), np.int64)
-        for row, x in zip(words, arguments, strict=True):
-            if isinstance(x, np.ndarray):
-                row[:] = (
-                    x.ctypes.data,
-                    *x.shape,
-                    x.strides[0] * (x.shape[0] > 1),
-                    x.strides[1] * (x.shape[1] > 1),
-                )
-            else:
-                row[0] = x or 0
-        return cls(compiled(kernel).address, words, threads, arguments)
-
-
-@intrinsic
-def _call_kernel(typing: Any, code: Any, arguments: Any, thread: Any, threads: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.call(pointer(builder, values[0], ir.FunctionType(ir.VoidType(), [LONG] * 3)), values[1:])
-
-    return types.void(*[types.int64] * 4), lower
-
-
-def _atomic(operation: str) -> Any:
-    return primitive(types.int64, ADDRESS, types.int64)(
-        lambda builder, address, x: builder.atomic_rmw(
-            operation, pointer(builder, address, LONG), x, "acq_rel"
-        )
-    )
-
-
-_fetch_add, _fetch_or = _atomic("add"), _atomic("or")
-
-
-@primitive(types.int64, ADDRESS)
-def _watch(builder: Any, address: Any) -> Any:
-    return builder.load_atomic(pointer(builder, address, LONG), "acquire", 8, typ=LONG)
-
-
-@primitive(types.void)
-def _pause(builder: Any) -> None:
-    if X86:
-        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-
-
-@primitive(types.int32, types.int32)
-def _swap_float_mode(builder: Any, mode: Any) -> Any:
-    if not X86:
-        return mode
-    slot = cgutils.alloca_once(builder, INT)
-    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
-    previous = builder.load(slot)
-    builder.store(mode, slot)
-    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
-    return previous
-
-
-_sched_yield = types.ExternalFunction("sched_yield", types.int32())
-_clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
+# The crew's table has a row for each thread. A STATE above these is the address of a program to join.
+STATE, BELL_IN, BELL_OUT, BYTE = range(4)
+IDLE, ASLEEP, BUSY, DISMISSED = range(4)
 
 
 @helper
 def _nanoseconds(table: int) -> int:
-    _clock_gettime(MONOTONIC, table + 8 * CLOCK)
+    system.clock_gettime(MONOTONIC, table + 8 * CLOCK)
     return read_int64(table + 8 * CLOCK) * 1_000_000_000 + read_int64(table + 8 * CLOCK + 8)
 
 
 @helper
+def _spin(spins: int) -> int:
+    system.pause()
+    if spins > SPINS_BEFORE_RESTING:
+        system.sched_yield()  # the thread that we wait for may need this core
+    return spins + 1
+
+
+@helper
 def _offer_to_do(row: int, part: int, parts: int) -> None:
-    if not _fetch_or(row + 8 * CLAIMED, 1 << part) & 1 << part:
-        _call_kernel(read_int64(row + 8 * CODE), read_int64(row + 8 * ARGUMENTS), part, parts)
-        _fetch_add(row + 8 * FINISHED, 1)
+    if not system.fetch_or(row + 8 * CLAIMED, 1 << part) & 1 << part:
+        system.call_kernel(read_int64(row + 8 * CODE), read_int64(row + 8 * ARGUMENTS), part, parts)
+        system.fetch_add(row + 8 * FINISHED, 1)
 
 
-def _run_table(table: int, thread: int, threads: int) -> None:
-    mode = _swap_float_mode(0x1F80 | FLUSH_DENORMALS)
+@routine
+def _walk(table: int, thread: int) -> None:
+    mode = system.swap_float_mode(FLUSHING_DENORMALS)
     clock = _nanoseconds(table) if thread == 0 else 0
     for index in range(read_int64(table + 8 * LENGTH)):
         row = table + ROW_BYTES * (1 + index)
@@ -164,79 +62,114 @@ def _run_table(table: int, thread: int, threads: int) -> None:
         if thread < parts:
             _offer_to_do(row, thread, parts)
         spins = 0
-        while _watch(row + 8 * FINISHED) < parts:
+        while system.watch(row + 8 * FINISHED) < parts:
             if spins == SPINS_BEFORE_HELPING:
                 for part in range(parts):
                     _offer_to_do(row, part, parts)
-            elif spins > SPINS_BEFORE_YIELDING:
-                _sched_yield()  # the thread that we wait for may need this core
-            spins += 1
-            _pause()
+            spins = _spin(spins)
         if thread == 0:
             now = _nanoseconds(table)
-            write_int64(row + 8 * NANOSECONDS, now - clock)
+            write_int64(row + 8 * NANOSECONDS, read_int64(row + 8 * NANOSECONDS) + now - clock)
             clock = now
-    _swap_float_mode(mode)
+    system.swap_float_mode(mode)
+
+
+def _lead(crew: int, table: int, threads: int) -> None:
+    """Run a program, or pass on DISMISSED. A helper that has not joined by the end is not waited for."""
+    for thread in range(1, threads):
+        seat = crew + ROW_BYTES * thread
+        if system.exchange(seat + 8 * STATE, table) == ASLEEP:
+            system.write(read_int64(seat + 8 * BELL_OUT), seat + 8 * BYTE, 1)
+    if table == DISMISSED:
+        return
+    _walk(table, 0)
+    for thread in range(1, threads):
+        spins = 0
+        while system.compare_exchange(crew + ROW_BYTES * thread + 8 * STATE, table, IDLE) == BUSY:
+            spins = _spin(spins)
+    for index in range(read_int64(table + 8 * LENGTH)):
+        write_int64(table + ROW_BYTES * (1 + index) + 8 * CLAIMED, 0)
+        write_int64(table + ROW_BYTES * (1 + index) + 8 * FINISHED, 0)
+
+
+def _follow(crew: int, thread: int, _: int) -> None:
+    """A helper's whole life. It lingers after a program, since the next often follows at once."""
+    seat, spins = crew + ROW_BYTES * thread, 0
+    while True:
+        state = system.watch(seat + 8 * STATE)
+        if state == DISMISSED:
+            return
+        if state > DISMISSED and system.compare_exchange(seat + 8 * STATE, state, BUSY) == state:
+            _walk(state, thread)
+            system.exchange(seat + 8 * STATE, IDLE)
+            spins = 0
+        elif spins < SPINS_BEFORE_RESTING:
+            spins = _spin(spins)
+        elif system.compare_exchange(seat + 8 * STATE, IDLE, ASLEEP) <= ASLEEP:
+            system.read(read_int64(seat + 8 * BELL_IN), seat + 8 * BYTE, 1)
+            spins = 0
+
+
+def _new_table(rows: int) -> np.ndarray:
+    """Zeros, with each row in a cache line of its own."""
+    memory = np.zeros((rows + 1) * ROW_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % ROW_BYTES :][: rows * ROW_BYTES].view(np.int64).reshape(rows, -1)
 
 
 class _Crew:
-    """The process's helper threads, which sleep between programs."""
+    """The process's helper threads, which serve one program at a time."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._inboxes: list[queue.SimpleQueue[tuple[np.ndarray, int]]] = []
+        self._seats = _new_table(MOST_PARTS)
+        self._address = self._seats.ctypes.data
+        self._helpers: list[threading.Thread] = []
 
-    def run(self, table: np.ndarray, threads: int) -> None:
-        """A helper that comes too late finds every part claimed, so nobody waits for it."""
-        run_table, address = callable_without_gil(_run_table), table.ctypes.data
+    def run(self, table: int, threads: int) -> None:
         with self._lock:
-            while len(self._inboxes) + 1 < threads:
-                self._inboxes.append(queue.SimpleQueue())
-                job = self._inboxes[-1], len(self._inboxes), run_table
-                threading.Thread(target=self._serve, args=job, daemon=True).start()
-            try:
-                for inbox in self._inboxes[: threads - 1]:
-                    inbox.put((table, address))
-            finally:
-                # Even after Ctrl-C: the program must not outlive its buffers.
-                run_table(address, 0, threads)
+            while (thread := len(self._helpers) + 1) < threads:
+                self._seats[thread, [BELL_IN, BELL_OUT]] = os.pipe()
+                follow = callable_without_gil(_follow)
+                self._helpers.append(
+                    threading.Thread(target=follow, args=(self._address, thread, 0), daemon=True)
+                )
+                self._helpers[-1].start()
+            callable_without_gil(_lead)(self._address, table, threads)
 
-    @staticmethod
-    def _serve(
-        inbox: "queue.SimpleQueue[tuple[np.ndarray, int]]", thread: int, run_table: KernelFunction
-    ) -> None:
-        while True:
-            _table, address = inbox.get()
-            run_table(address, thread, 0)
+    def dismiss(self) -> None:
+        """At exit, before the code that they spin in is freed."""
+        if self._helpers:
+            self.run(DISMISSED, len(self._helpers) + 1)
+        for thread in self._helpers:
+            thread.join()
 
 
 _crew = _Crew()
+atexit.register(_crew.dismiss)
 os.register_at_fork(after_in_child=_crew.__init__)  # type: ignore[misc]
 
 
 class CompiledProgram(Program):
     def __init__(self) -> None:
         super().__init__()
-        # By options: the table, the threads that it can use, and each kernel's nanoseconds so far.
-        self._tables: dict[tuple[str, ...], tuple[np.ndarray, int, np.ndarray]] = {}
+        # By options: the table, its address, and the threads that it can use.
+        self._tables: dict[tuple[str, ...], tuple[np.ndarray, int, int]] = {}
 
     def run(self, *options: str) -> None:
         if options not in self._tables:
             works = [launch.work for launch in self.chosen(options)]
-            table = np.zeros((1 + len(works), ROW_BYTES // 8), np.int64)
+            table = _new_table(1 + len(works))
             table[0, LENGTH] = len(works)
             for row, work in zip(table[1:], works, strict=True):
                 row[[CODE, ARGUMENTS, PARTS]] = work.code, work.words.ctypes.data, work.threads
-            threads = max((work.threads for work in works), default=1)
-            self._tables[options] = table, threads, np.zeros(len(works), np.int64)
-        blank, threads, nanoseconds = self._tables[options]
-        table = blank.copy()
-        _crew.run(table, threads)
-        nanoseconds += table[1:, NANOSECONDS]
+            self._tables[options] = table, table.ctypes.data, max((work.threads for work in works), default=1)
+        _crew.run(*self._tables[options][1:])
 
     def seconds(self) -> Timings:
         spent = super().seconds()
-        for options, (_, _, totals) in self._tables.items():
-            for launch, nanoseconds in zip(self.chosen(options), totals.tolist(), strict=True):
+        for options, (table, _, _) in self._tables.items():
+            for launch, nanoseconds in zip(
+                self.chosen(options), table[1:, NANOSECONDS].tolist(), strict=True
+            ):
                 spent[launch.section, launch.name] += nanoseconds / 1e9
         return spent
