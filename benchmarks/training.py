@@ -90,7 +90,7 @@ def prepare_peer(case: Case, modes: list[str], device: str, text: Path) -> str:
 
 
 def _keep(mode: str, step: Step, wait: Callable[[], None]) -> None:
-    for _ in range(3):
+    for _ in range(2):
         step()
     wait()
     _prepared[mode] = step, wait
@@ -106,7 +106,9 @@ def steps_per_second(mode: str, seconds: float) -> float:
         wait()
         return (time.perf_counter() - started) / count
 
-    timed(1)
+    # A precision that the processor has to emulate can take many seconds a step.
+    if (first := timed(1)) > 2 * seconds:
+        return 1 / first
     return 1 / timed(max(2, round(seconds / timed(1))))
 
 

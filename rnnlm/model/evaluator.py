@@ -5,8 +5,8 @@ import numpy as np
 from rnnlm.backend.plain import Backend
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
-from rnnlm.model.network import Network, trial_planes, trial_shape
-from rnnlm.model.parameters import Weights, initial_values
+from rnnlm.model.network import Network, trial_planes, trial_shape, trial_values
+from rnnlm.model.parameters import Weights
 
 
 class Evaluator:
@@ -31,7 +31,7 @@ class Evaluator:
 
         def one_window(backend: Backend) -> dict[str, np.ndarray]:
             weights = Weights(backend, graph.tensors)
-            weights.upload(initial_values(graph.tensors, seed=0))
+            weights.upload(trial_values(graph))
             trial = Evaluator(graph, weights, shape)
             logprobs = trial.logprobs(trial_planes(shape, graph.output.size))
             states = {name: backend.download(state) for name, state in trial.network.window.state.items()}

@@ -1,6 +1,7 @@
 """Runs a graph's layers over a window of word ids."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from rnnlm.corpus.reader import INPUTS, KEEP, MASK, TARGETS
 from rnnlm.model.feedforward import total
 from rnnlm.model.graph import WORDS, Graph
 from rnnlm.model.layer import Backward, Layer, Phase, Shape, Window
-from rnnlm.model.parameters import Gradients, Weights
+from rnnlm.model.parameters import Gradients, Weights, initial_values
 
 
 class Network:
@@ -91,6 +92,12 @@ class Network:
 def trial_shape(shape: Shape) -> Shape:
     """A short window that takes the same kernels."""
     return Shape(min(shape.steps, 4), shape.lanes)
+
+
+def trial_values(graph: Graph) -> dict[str, np.ndarray]:
+    """Made-up weights. None is all zeros, against which any error would look large."""
+    tensors = {name: replace(tensor, spread=tensor.spread or 0.1) for name, tensor in graph.tensors.items()}
+    return initial_values(tensors, seed=0)
 
 
 def trial_planes(shape: Shape, words: int) -> np.ndarray:

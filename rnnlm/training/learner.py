@@ -9,9 +9,9 @@ from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array, Timings
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
-from rnnlm.model.network import Network, trial_planes, trial_shape
+from rnnlm.model.network import Network, trial_planes, trial_shape, trial_values
 from rnnlm.model.outputs import EXACT, SampledOutput
-from rnnlm.model.parameters import Arena, Gradients, Weights, initial_values
+from rnnlm.model.parameters import Arena, Gradients, Weights
 from rnnlm.training.optimizers import Optimizer
 from rnnlm.training.update import average, record_update
 
@@ -168,12 +168,14 @@ class Learner:
     def verify(self) -> None:
         """Check this model's kernels against the plain path, where the back end asks for that."""
         graph, phase, shape = self.graph, self.network.window.phase, trial_shape(self.network.window.shape)
+        # SGD's step must stand clear of the weights' rounding. Adam's must not: it flips with a tiny gradient.
+        lrate = 1e-4 if self.moments else 100.0
 
         def one_step(backend: Backend) -> dict[str, np.ndarray]:
-            weights, start = Weights(backend, graph.tensors), initial_values(graph.tensors, seed=0)
+            weights, start = Weights(backend, graph.tensors), trial_values(graph)
             weights.upload(start)
             trial = Learner(graph, weights, shape, self.optimizer, clip=self.clip, phase=phase)
-            trial.step(trial_planes(shape, graph.output.size), shape.rows, 0.01)
+            trial.step(trial_planes(shape, graph.output.size), shape.rows, lrate)
             results = trial.snapshot()
             if not self.moments:
                 # Plain SGD's step shows the gradient, rows of tables included, far better than its result.

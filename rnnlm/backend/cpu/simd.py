@@ -243,24 +243,26 @@ class _BFloat(ir.Type):
         return hash(_BFloat)
 
 
+def _dot_pairs(builder: Any, sums: Any, *factors: Any) -> Any:
+    """One register's worth of vdpbf16ps, or of the same arithmetic without it."""
+    if NATIVE_BFLOAT16:
+        pairs = [builder.bitcast(x, ir.VectorType(_BFloat(), 2 * WIDTH)) for x in factors]
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)
+    words = [builder.bitcast(x, WHOLES.llvm) for x in factors]
+    for operation, constant in ((builder.and_, -65536), (builder.shl, 16)):
+        halves = [builder.bitcast(operation(x, WHOLES.llvm([constant] * WIDTH)), sums.type) for x in words]
+        sums = call(builder, f"llvm.fmuladd.{_suffix(sums.type)}", sums.type, *halves, sums)
+    return sums
+
+
 @primitive(PANEL_REALS, PANEL_REALS, ADDRESS, PANEL_REALS)
 def add_pair_products(builder: Any, sums: Any, address: Any, b: Any) -> Any:
     """As `add_product`, but each word holds two bfloat16s, and both products are added."""
     a = _splat(builder, builder.load(pointer(builder, address, FLOAT)), PANEL)
-    if not NATIVE_BFLOAT16:
-        words = ir.VectorType(INT, PANEL)
-        for half in (
-            lambda x: builder.shl(x, words([16] * PANEL)),
-            lambda x: builder.and_(x, words([-65536] * PANEL)),
-        ):
-            factors = [builder.bitcast(half(builder.bitcast(x, words)), a.type) for x in (a, b)]
-            sums = call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, *factors, sums)
-        return sums
-    parts = []
-    for start in range(0, PANEL, WIDTH):
-        part, *factors = (_shuffle(builder, x, x, range(start, start + WIDTH)) for x in (sums, a, b))
-        factors = [builder.bitcast(x, ir.VectorType(_BFloat(), 2 * WIDTH)) for x in factors]
-        parts.append(call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", part.type, part, *factors))
+    parts = [
+        _dot_pairs(builder, *(_shuffle(builder, x, x, range(start, start + WIDTH)) for x in (sums, a, b)))
+        for start in range(0, PANEL, WIDTH)
+    ]
     while len(parts) > 1:
         parts = [
             _shuffle(builder, x, y, range(2 * x.type.count))

@@ -30,9 +30,9 @@ def _library() -> ctypes.CDLL:
 
 
 def _config(kernel: Kernel, blocks: int, stream: int, cooperative: bool) -> _Config:
-    attributes = [(_COOPERATIVE, (1,))] * cooperative + [(_CLUSTER_DIMENSION, (kernel.cluster, 1, 1))] * (
-        kernel.cluster > 1
-    )
+    attributes = [_Attribute(_COOPERATIVE, (1,))] if cooperative else []
+    if kernel.cluster > 1:
+        attributes.append(_Attribute(_CLUSTER_DIMENSION, (kernel.cluster, 1, 1)))
     array = (_Attribute * 2)(*attributes)
     return _Config(
         (blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes, stream, array, len(attributes)

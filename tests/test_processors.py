@@ -1,0 +1,69 @@
+"""The CPU kernels as other processors would get them, and the threads that run them."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from networks import MODELS, assert_close, make_graph, train_briefly
+
+from rnnlm.backend.cpu import machine
+from rnnlm.backend.cpu.backend import CpuBackend
+from rnnlm.model.layer import Shape
+from rnnlm.training.optimizers import AdamW
+
+ROOT = Path(__file__).parent.parent
+
+# LLVM splits or joins vectors to suit the processor, so any width runs anywhere.
+WITH_WIDTH = """
+import sys, pytest
+from rnnlm.backend.cpu import machine
+machine.WIDTH, machine.PANEL, machine.NATIVE_BFLOAT16 = {0}, 4 * {0}, False
+chosen = "cpu and (products or softmax or sums or (training_steps and sigmoid and float32))"
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/test_kernels.py", "-k", chosen]))
+"""
+
+COMPILE_ONLY = """
+import numba
+from rnnlm.backend.cpu import products
+print(numba.cfunc("void(int64, int64, int64)")(products.multiply_bfloat16)._library.get_asm_str())
+"""
+
+
+def python(program, **environment):
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("width", [4, 16], ids=["neon", "avx512"])
+def test_kernels_at_another_vector_width(width):
+    assert " passed" in python(WITH_WIDTH.format(width))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
+def test_the_bfloat16_product_compiles_to_the_pair_instruction():
+    features = "+sse2,+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512bf16"
+    assembly = python(COMPILE_ONLY, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES=features)
+    products = [line for line in assembly.splitlines() if "vdpbf16ps" in line]
+    assert len(products) >= 24
+    assert all("%zmm" in line for line in products)
+
+
+@pytest.mark.parametrize("name", ["lstm", "tanh", "sampled-tied"])
+def test_results_do_not_depend_on_the_number_of_threads(name):
+    graph, results = make_graph(MODELS[name] | {"hidden": [70]}, words=211), []
+    for threads in (1, 5):
+        backend = CpuBackend("float32", threads)
+        backend.grain = 1
+        results.append(train_briefly(backend, graph, Shape(6, 7), AdamW(), 0.01))
+    assert_close(*results, 0)
+
+
+def test_threads_stay_within_what_the_job_was_given(monkeypatch):
+    assert machine.default_threads() <= len(os.sched_getaffinity(0))
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    assert CpuBackend().threads == 1
