@@ -23,10 +23,10 @@ def kernel(arguments, thread, threads):
     rows, columns = number(arguments, {count}), number(arguments, {count} + 1)
 """
 
-# With few rows, a thread takes the same columns as in the product before, whose results it has in its cache.
+# Threads share out rows where they can: slices of columns meet inside cache lines, which then bounce.
 _MAP = """\
     first_row, end_row, first, end = 0, rows, 0, columns
-    if rows <= 64 and columns >= 4 * WIDTH * threads:
+    if rows < 2 * threads:
         first, end = share(columns, 16, thread, threads)
     else:
         first_row, end_row = share(rows, 1, thread, threads)
