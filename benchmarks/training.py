@@ -80,13 +80,15 @@ def prepare_peer(case: Case, modes: list[str], device: str, text: Path) -> str:
     import torch
 
     ids = next(open_reader(case, text, 900_000 // case.batch_size).batches()).planes[0]
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    notes = ""
     for mode in modes:
-        _keep(
-            mode,
-            peer.trainer(case, mode, ids, device),
-            torch.cuda.synchronize if device == "cuda" else lambda: None,
-        )
-    return f"PyTorch {torch.__version__}"
+        try:
+            _keep(mode, peer.trainer(case, mode, ids, device), wait)
+        except RuntimeError as error:
+            print(f"{mode}: {error}", file=sys.stderr)
+            notes += f", which cannot run {mode} here"
+    return f"PyTorch {torch.__version__}{notes}"
 
 
 def _keep(mode: str, step: Step, wait: Callable[[], None]) -> None:
@@ -97,6 +99,8 @@ def _keep(mode: str, step: Step, wait: Callable[[], None]) -> None:
 
 
 def steps_per_second(mode: str, seconds: float) -> float:
+    if mode not in _prepared:
+        return 0.0
     step, wait = _prepared[mode]
 
     def timed(count: int) -> float:
@@ -162,7 +166,8 @@ class Contest:
         row = f"| {self.name} | {ours:,.0f} | {best:,.0f} | {mode} | {ours / best:.2f} "
         row += f"| {first.get('float32', 0):,.0f} | {ours * self.case.flops_per_token / 1e9:,.0f} |"
         if self.args.device == "cpu":
-            peaks = [pool.submit(peak_megabytes).result() for pool in (self.ours, *self.pools.values())]
+            ran = [pool for mode, pool in self.pools.items() if first[mode]]
+            peaks = [pool.submit(peak_megabytes).result() for pool in (self.ours, *ran)]
             row += f" {peaks[0]:,.0f} / {min(peaks[1:]):,.0f} |"
         for pool in {self.ours, *self.pools.values()}:
             pool.shutdown(wait=self.args.device == "cpu")
@@ -191,13 +196,13 @@ def main() -> None:
         contests = list(contests)
         for future in [future for contest in contests for future in contest.ready]:
             future.result()
-    rows = []
+    rows, names = [], {}
     for contest in contests:
-        names = dict.fromkeys(future.result() for future in contest.ready)
+        names |= dict.fromkeys(future.result() for future in contest.ready)
         rows.append(contest.row())
     columns = ["case", "rnnlm", "PyTorch's best", "its mode", "ratio", "eager float32", "rnnlm GFLOP/s"]
     columns += [] if on_gpu else ["peak MB, rnnlm / PyTorch's least"]
-    print(f"Tokens per second: {', '.join(names)}\n")
+    print(f"Tokens per second: {'; '.join(names)}\n")
     print(f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", *rows, sep="\n")
 
 
