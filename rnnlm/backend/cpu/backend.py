@@ -49,7 +49,7 @@ class CpuBackend(Backend):
     def chunk_rows(self, columns: int, learning: bool) -> int:
         # With no weight gradient to add up, small chunks cost nothing, and stay in cache for the softmax.
         most = super().chunk_rows(columns, learning)
-        return most if learning else min(most, max(products.BLOCK_ROWS, 2**21 // columns))
+        return most if learning else min(most, max(2 * products.BLOCK_ROWS, 2**21 // columns))
 
     def new_program(self) -> Program:
         return CompiledProgram()

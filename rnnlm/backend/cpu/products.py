@@ -5,6 +5,8 @@ BLAS has no bfloat16 product, and its threads would fight the runner's for the c
 in the second-level cache, and each panel of B passes over it in tiles whose sums fill the registers.
 """
 
+from typing import NamedTuple
+
 from rnnlm.backend.cpu.arguments import Matrix, at, matrix, number, share
 from rnnlm.backend.cpu.compiling import helper, routine
 from rnnlm.backend.cpu.machine import PANEL, TILE_ROWS, WIDTH
@@ -16,19 +18,22 @@ from rnnlm.backend.cpu.simd import (
     as_whole,
     evens,
     load,
-    load_panel,
+    load_like,
     odds,
     prefetch,
     real,
     store,
     transpose_square,
     whole,
+    zero_half_panel,
     zero_panel,
 )
 
+Words = tuple[int, int]  # an address, and the bytes from one row or panel to the next
+
 # The largest blocks, in words.
-BLOCK_DEPTH = 384
-BLOCK_ROWS = 144
+BLOCK_DEPTH = 416
+BLOCK_ROWS = 72
 BLOCK_COLUMNS = 1536
 LINE = 64
 # Each thread's scratch, in bytes: a square to transpose, a block of A, a block of B.
@@ -65,8 +70,9 @@ def _words(m: Matrix, row: int, word: int, along_depth: bool, paired: bool) -> V
 
 
 @routine
-def _pack(m: Matrix, target: int, pitch: int, as_panels: bool, paired: bool, square: int) -> None:
+def _pack(m: Matrix, into: Words, as_panels: bool, paired: bool, square: int) -> None:
     """Copy m[row, depth] to rows `pitch` apart, or to panels `pitch` apart that are laid out [depth, row]."""
+    target, pitch = into
     words = (m.columns + 1) // 2 if paired else m.columns
     rows = (m.rows + PANEL - 1) // PANEL * PANEL if as_panels else m.rows
     along_depth = m.column_stride == 4
@@ -113,29 +119,32 @@ def _add(sums: Vec, a: int, b: Vec, paired: bool) -> Vec:
 
 @helper
 def _finish(target: int, columns: int, sums: Vec, accumulate: bool) -> None:
-    store(target, columns, sums + load_panel(target, columns) if accumulate else sums)
+    store(target, columns, sums + load_like(target, columns, sums) if accumulate else sums)
+
+
+class _Job(NamedTuple):
+    """A tile's operands, and memory to fetch meanwhile: `pace` bytes of it for each word."""
+
+    c: Matrix
+    a: int
+    pitch: int
+    b: int
+    words: int
+    ahead: int
+    pace: int
+    accumulate: bool
 
 
 @helper
-def _tile(
-    rows: int,
-    c: Matrix,
-    a: int,
-    pitch: int,
-    b: int,
-    words: int,
-    ahead: int,
-    pace: int,
-    accumulate: bool,
-    paired: bool,
-) -> None:
+def _tile(rows: int, zeros: Vec, job: _Job, paired: bool) -> None:
     """`rows` is a constant once this is inlined, so the sums that it leaves unused cost nothing."""
-    s0 = s1 = s2 = s3 = s4 = s5 = zero_panel()
+    c, a, pitch, b, words, ahead, pace, accumulate = job
+    s0 = s1 = s2 = s3 = s4 = s5 = zeros
     for row in range(rows):
         for line in range(0, 4 * PANEL, LINE):
             prefetch(c.address + row * c.row_stride + line)
     for word in range(words):
-        panel = load_panel(b + 4 * PANEL * word, PANEL)
+        panel = load_like(b + 4 * PANEL * word, PANEL, zeros)
         prefetch(ahead + pace * word)
         s0 = _add(s0, a + 4 * word, panel, paired)
         s1 = _add(s1, a + 4 * word + pitch, panel, paired)
@@ -164,10 +173,10 @@ def _wide_tile(
     s0 = s1 = s2 = s3 = zero_panel()
     for word in range(words):
         place = b + 4 * PANEL * word
-        s0 = _add(s0, a + 4 * word, load_panel(place, PANEL), paired)
-        s1 = _add(s1, a + 4 * word, load_panel(place + panel_pitch, PANEL), paired)
-        s2 = _add(s2, a + 4 * word, load_panel(place + 2 * panel_pitch, PANEL), paired)
-        s3 = _add(s3, a + 4 * word, load_panel(place + 3 * panel_pitch, PANEL), paired)
+        s0 = _add(s0, a + 4 * word, load_like(place, PANEL, s0), paired)
+        s1 = _add(s1, a + 4 * word, load_like(place + panel_pitch, PANEL, s0), paired)
+        s2 = _add(s2, a + 4 * word, load_like(place + 2 * panel_pitch, PANEL, s0), paired)
+        s3 = _add(s3, a + 4 * word, load_like(place + 3 * panel_pitch, PANEL, s0), paired)
     _finish(c.address, PANEL, s0, accumulate)
     _finish(c.address + 4 * PANEL, PANEL, s1, accumulate)
     _finish(c.address + 8 * PANEL, PANEL, s2, accumulate)
@@ -186,40 +195,55 @@ def _part(m: Matrix, row: int, end_row: int, column: int, end_column: int) -> Ma
 
 
 @helper
+def _any_tile(job: _Job, paired: bool) -> None:
+    rows, narrow = job.c.rows, 2 * job.c.columns <= PANEL
+    if rows == 6 and not narrow:
+        _tile(6, zero_panel(), job, paired)
+    elif rows == 6:
+        _tile(6, zero_half_panel(), job, paired)
+    elif rows == 5 and not narrow:
+        _tile(5, zero_panel(), job, paired)
+    elif rows == 5:
+        _tile(5, zero_half_panel(), job, paired)
+    elif rows == 4:
+        _tile(4, zero_panel(), job, paired)
+    elif rows == 3:
+        _tile(3, zero_panel(), job, paired)
+    elif rows == 2:
+        _tile(2, zero_panel(), job, paired)
+    else:
+        _tile(1, zero_panel(), job, paired)
+
+
+@helper
 def _block(
-    c: Matrix, a: int, pitch: int, b: int, panel_pitch: int, words: int, accumulate: bool, paired: bool
+    c: Matrix, a: Words, b: Words, words: int, upcoming: Matrix, accumulate: bool, paired: bool
 ) -> None:
+    """Between them, a panel's tiles fetch the next panel, and all tiles the `upcoming` block of A."""
     tiles = (c.rows + TILE_ROWS - 1) // TILE_ROWS
     short, longer = c.rows // tiles, c.rows % tiles
-    # Between them, a panel's tiles fetch the next panel.
     pace = min(LINE, (4 * PANEL + tiles - 1) // tiles)
-    first = 0
+    if upcoming.column_stride == 4:
+        runs, run_bytes, run_stride = upcoming.rows, 4 * upcoming.columns, upcoming.row_stride
+    else:
+        runs, run_bytes, run_stride = upcoming.columns, 4 * upcoming.rows, upcoming.column_stride
+    lines_per_tile = 1 + runs * (run_bytes // LINE + 1) * PANEL // (tiles * c.columns)
+    run = offset = first = 0
+    panel = b[0]
     while c.rows == 1 and first + 3 * PANEL < c.columns:
-        _wide_tile(_part(c, 0, 1, first, c.columns), a, b, panel_pitch, words, accumulate, paired)
-        first, b = first + 4 * PANEL, b + 4 * panel_pitch
+        _wide_tile(_part(c, 0, 1, first, c.columns), a[0], panel, b[1], words, accumulate, paired)
+        first, panel = first + 4 * PANEL, panel + 4 * b[1]
     for column in range(first, c.columns, PANEL):
         row = 0
         for tile in range(tiles):
-            rows = short + (tile < longer)
-            part, source, ahead = (
-                _part(c, row, row + rows, column, c.columns),
-                a + row * pitch,
-                b + panel_pitch + tile * pace * words,
-            )
-            if rows == 6:
-                _tile(6, part, source, pitch, b, words, ahead, pace, accumulate, paired)
-            elif rows == 5:
-                _tile(5, part, source, pitch, b, words, ahead, pace, accumulate, paired)
-            elif rows == 4:
-                _tile(4, part, source, pitch, b, words, ahead, pace, accumulate, paired)
-            elif rows == 3:
-                _tile(3, part, source, pitch, b, words, ahead, pace, accumulate, paired)
-            elif rows == 2:
-                _tile(2, part, source, pitch, b, words, ahead, pace, accumulate, paired)
-            else:
-                _tile(1, part, source, pitch, b, words, ahead, pace, accumulate, paired)
-            row += rows
-        b += panel_pitch
+            for _ in range(lines_per_tile if run < runs else 0):
+                prefetch(upcoming.address + run * run_stride + offset)
+                run, offset = (run, offset + LINE) if offset < run_bytes else (run + 1, 0)
+            end = row + short + (tile < longer)
+            part, ahead = _part(c, row, end, column, c.columns), panel + b[1] + tile * pace * words
+            _any_tile(_Job(part, a[0] + row * a[1], a[1], panel, words, ahead, pace, accumulate), paired)
+            row = end
+        panel += b[1]
 
 
 @helper
@@ -240,7 +264,7 @@ def _multiply(arguments: int, thread: int, threads: int, paired: bool) -> None:
     words = (a.columns + per_word - 1) // per_word
     in_place = not paired and a.column_stride == 4
     # A few rows stay in cache at any depth, and packed panels are then read from end to end.
-    whole_depth = in_place and panels.address != 0 and c.rows * words <= 2 * BLOCK_ROWS * BLOCK_DEPTH
+    whole_depth = in_place and panels.address != 0 and c.rows * words <= 4 * BLOCK_ROWS * BLOCK_DEPTH
     word_step = words if whole_depth else _even_step(words, BLOCK_DEPTH, WIDTH)
     row_step = _even_step(end_row - first_row, BLOCK_ROWS, TILE_ROWS)
     column_step = _even_step(end_column - first_column, BLOCK_COLUMNS, PANEL)
@@ -249,29 +273,25 @@ def _multiply(arguments: int, thread: int, threads: int, paired: bool) -> None:
         for word in range(0, words, word_step):
             depth, end_depth = word * per_word, (word + word_step) * per_word
             if panels.address:
-                b_words, panel_pitch = at(panels, column // PANEL, word * PANEL), panels.row_stride
+                b_words = at(panels, column // PANEL, word * PANEL), panels.row_stride
             else:
-                b_words, panel_pitch = scratch + B_START, 4 * PANEL * word_step
-                _pack(
-                    _part(b, column, last_column, depth, end_depth),
-                    b_words,
-                    panel_pitch,
-                    True,
-                    paired,
-                    scratch,
-                )
+                b_words = scratch + B_START, 4 * PANEL * word_step
+                _pack(_part(b, column, last_column, depth, end_depth), b_words, True, paired, scratch)
             for row in range(first_row, end_row, row_step):
                 last_row = min(row + row_step, end_row)
                 if in_place:
-                    a_words, pitch = at(a, row, depth), a.row_stride
+                    a_words = at(a, row, depth), a.row_stride
                 else:
-                    a_words, pitch = scratch + A_START, A_PITCH
-                    _pack(_part(a, row, last_row, depth, end_depth), a_words, pitch, False, paired, scratch)
+                    a_words = scratch + A_START, A_PITCH
+                    _pack(_part(a, row, last_row, depth, end_depth), a_words, False, paired, scratch)
+                if last_row < end_row:
+                    upcoming = _part(a, last_row, last_row + row_step, depth, end_depth)
+                else:
+                    next_depth = min(end_depth, a.columns)
+                    upcoming = _part(a, first_row, first_row + row_step, next_depth, 2 * end_depth - depth)
                 adding = word > 0 or number(arguments, 5) != 0
                 part = _part(c, row, last_row, column, last_column)
-                _block(
-                    part, a_words, pitch, b_words, panel_pitch, min(word_step, words - word), adding, paired
-                )
+                _block(part, a_words, b_words, min(word_step, words - word), upcoming, adding, paired)
 
 
 def multiply_float32(arguments: int, thread: int, threads: int) -> None:
@@ -287,12 +307,5 @@ def pack_panels(arguments: int, thread: int, threads: int) -> None:
     panels, b = matrix(arguments, 0), matrix(arguments, 1)
     first, end = share(b.rows, PANEL, thread, threads)
     if first < end:
-        square = at(matrix(arguments, 2), thread, 0)
-        _pack(
-            _part(b, first, end, 0, b.columns),
-            at(panels, first // PANEL, 0),
-            panels.row_stride,
-            True,
-            number(arguments, 3) != 0,
-            square,
-        )
+        square, into = at(matrix(arguments, 2), thread, 0), (at(panels, first // PANEL, 0), panels.row_stride)
+        _pack(_part(b, first, end, 0, b.columns), into, True, number(arguments, 3) != 0, square)

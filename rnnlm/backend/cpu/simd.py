@@ -31,12 +31,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-REALS, WHOLES, FLAGS, PANEL_REALS = (
-    Vector(FLOAT, WIDTH),
-    Vector(INT, WIDTH),
-    Vector(BIT, WIDTH),
-    Vector(FLOAT, PANEL),
-)
+REALS, WHOLES, FLAGS = Vector(FLOAT, WIDTH), Vector(INT, WIDTH), Vector(BIT, WIDTH)
 ADDRESS = COUNT = types.int64
 
 
@@ -59,6 +54,7 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
 
         type_callable(name)(lambda context: _with_arity(typer, len(parameters)))
         lower_builtin(name, types.VarArg(types.Any))(lower)
+        name.emit = emit  # type: ignore[attr-defined]
         return name
 
     return define
@@ -140,7 +136,13 @@ where = primitive(None, FLAGS, None, None)(lambda builder, condition, a, b: buil
 sqrt = primitive(REALS, REALS)(lambda builder, x: call(builder, f"llvm.sqrt.{_suffix(x.type)}", x.type, x))
 evens = primitive(REALS, REALS, REALS)(lambda builder, a, b: _shuffle(builder, a, b, range(0, 2 * WIDTH, 2)))
 odds = primitive(REALS, REALS, REALS)(lambda builder, a, b: _shuffle(builder, a, b, range(1, 2 * WIDTH, 2)))
-zero_panel = primitive(PANEL_REALS)(lambda builder: ir.Constant(PANEL_REALS.llvm, None))
+
+
+def _zeros(vector: Vector) -> Any:
+    return primitive(vector)(lambda builder: vector.llvm(None))
+
+
+zero_panel, zero_half_panel = _zeros(Vector(FLOAT, PANEL)), _zeros(Vector(FLOAT, PANEL // 2))
 
 
 def _scalar_access(kind: Any, element: ir.Type) -> tuple[Any, Any]:
@@ -161,27 +163,24 @@ def _first(builder: Any, count: Any, width: int) -> Any:
     return builder.icmp_signed("<", order, _splat(builder, builder.trunc(count, INT), width))
 
 
-def _loader(vector: Vector) -> Any:
-    """(address, count): the first `count` floats, which may be more than fit or none, and then zeros."""
-
-    def emit(builder: Any, address: Any, count: Any) -> Any:
-        kind, source = vector.llvm, pointer(builder, address, vector.llvm)
-        result = cgutils.alloca_once(builder, kind)
-        with builder.if_else(builder.icmp_signed(">=", count, count.type(kind.count)), likely=True) as (
-            full,
-            partial,
-        ):
-            with full:
-                builder.store(builder.load(source, align=4), result)
-            with partial:
-                arguments = source, INT(4), _first(builder, count, kind.count), ir.Constant(kind, None)
-                builder.store(call(builder, f"llvm.masked.load.{_suffix(kind)}.p0", kind, *arguments), result)
-        return builder.load(result)
-
-    return primitive(vector, ADDRESS, COUNT)(emit)
+@primitive(None, ADDRESS, COUNT, None)
+def load_like(builder: Any, address: Any, count: Any, example: Any) -> Any:
+    """The first `count` floats, which may be more than fit or none, and then zeros."""
+    kind, source = example.type, pointer(builder, address, example.type)
+    result = cgutils.alloca_once(builder, kind)
+    whole_vector = builder.icmp_signed(">=", count, count.type(kind.count))
+    with builder.if_else(whole_vector, likely=True) as (full, partial):
+        with full:
+            builder.store(builder.load(source, align=4), result)
+        with partial:
+            arguments = source, INT(4), _first(builder, count, kind.count), ir.Constant(kind, None)
+            builder.store(call(builder, f"llvm.masked.load.{_suffix(kind)}.p0", kind, *arguments), result)
+    return builder.load(result)
 
 
-load, load_panel = _loader(REALS), _loader(PANEL_REALS)
+load = primitive(REALS, ADDRESS, COUNT)(
+    lambda builder, address, count: load_like.emit(builder, address, count, REALS.llvm(None))
+)
 
 
 @primitive(types.void, ADDRESS, COUNT, None)
@@ -223,10 +222,10 @@ def largest(builder: Any, x: Any) -> Any:
     return call(builder, f"llvm.vector.reduce.fmax.{_suffix(x.type)}", FLOAT, x)
 
 
-@primitive(PANEL_REALS, PANEL_REALS, ADDRESS, PANEL_REALS)
+@primitive(None, None, ADDRESS, None)
 def add_product(builder: Any, sums: Any, address: Any, b: Any) -> Any:
     """sums + (the float at the address) * b."""
-    a = _splat(builder, builder.load(pointer(builder, address, FLOAT)), PANEL)
+    a = _splat(builder, builder.load(pointer(builder, address, FLOAT)), b.type.count)
     return call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, sums)
 
 
@@ -255,13 +254,13 @@ def _dot_pairs(builder: Any, sums: Any, *factors: Any) -> Any:
     return sums
 
 
-@primitive(PANEL_REALS, PANEL_REALS, ADDRESS, PANEL_REALS)
+@primitive(None, None, ADDRESS, None)
 def add_pair_products(builder: Any, sums: Any, address: Any, b: Any) -> Any:
     """As `add_product`, but each word holds two bfloat16s, and both products are added."""
-    a = _splat(builder, builder.load(pointer(builder, address, FLOAT)), PANEL)
+    a = _splat(builder, builder.load(pointer(builder, address, FLOAT)), b.type.count)
     parts = [
         _dot_pairs(builder, *(_shuffle(builder, x, x, range(start, start + WIDTH)) for x in (sums, a, b)))
-        for start in range(0, PANEL, WIDTH)
+        for start in range(0, b.type.count, WIDTH)
     ]
     while len(parts) > 1:
         parts = [
