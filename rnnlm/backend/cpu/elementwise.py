@@ -32,7 +32,12 @@ _MAP = """\
         first_row, end_row = share(rows, 1, thread, threads)
     for row in range(first_row, end_row):
         {row}
-        for column in range(first, end, WIDTH):
+        count = WIDTH
+        for column in range(first, end - WIDTH + 1, WIDTH):
+            {element}
+            {stores}
+        if (end - first) % WIDTH:
+            column = end - (end - first) % WIDTH
             count = end - column
             {element}
             {stores}

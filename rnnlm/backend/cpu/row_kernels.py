@@ -12,6 +12,7 @@ from rnnlm.backend.cpu.simd import (
     load,
     maximum,
     positions,
+    prefetch,
     read_float,
     read_int32,
     real,
@@ -86,28 +87,36 @@ def softmax(arguments: int, thread: int, threads: int) -> None:
         logits, bias, count = at(all_logits, row, first), at(all_bias, 0, first), end - first
         target = 4 * (read_int32(at(targets, row, 0)) - first)
         target_score = read_float(logits + target) + read_float(bias + target)
-        even = odd = real(-math.inf)
-        for k in range(0, count, 2 * WIDTH):
-            even, odd = (
-                maximum(even, _scores(logits, bias, k, count)),
-                maximum(odd, _scores(logits, bias, k + WIDTH, count)),
-            )
+        # Whole vectors go through loops without a branch. The tail, which may be empty, follows.
+        body = count - count % (2 * WIDTH)
+        tail, further = _scores(logits, bias, body, count), _scores(logits, bias, body + WIDTH, count)
+        even, odd = tail, further
+        for k in range(0, 4 * body, 8 * WIDTH):
+            even = maximum(even, _scores(logits + k, bias + k, 0, WIDTH))
+            odd = maximum(odd, _scores(logits + k, bias + k, WIDTH, 2 * WIDTH))
         top = largest(maximum(even, odd))
+        tail, further = exp(tail - real(top)), exp(further - real(top))
         # Short runs in float32, added up in float64, keep a large vocabulary's sum exact.
-        mass = 0.0
-        for start in range(0, count, 64 * WIDTH):
+        mass = 0.0 + total(tail + further)
+        for start in range(0, 4 * body, 512 * WIDTH):
             run = real(0.0)
-            for k in range(start, min(count, start + 64 * WIDTH), WIDTH):
-                odds = exp(_scores(logits, bias, k, count) - real(top))
-                run = run + odds
+            for k in range(start, min(4 * body, start + 512 * WIDTH), 8 * WIDTH):
+                even = exp(_scores(logits + k, bias + k, 0, WIDTH) - real(top))
+                odd = exp(_scores(logits + k, bias + k, WIDTH, 2 * WIDTH) - real(top))
+                run = run + (even + odd)
                 if weights.address:
-                    store(logits + 4 * k, count - k, odds)
+                    store(logits + k, WIDTH, even)
+                    store(logits + k + 4 * WIDTH, WIDTH, odd)
+                prefetch(logits + all_logits.row_stride + k)
             mass += total(run)
         write_float(at(logprob, row, 0), target_score - top - math.log(mass))
         if weights.address:
             weight = read_float(at(weights, row, 0))
-            for k in range(0, count, WIDTH):
-                store(logits + 4 * k, count - k, load(logits + 4 * k, count - k) * real(weight / mass))
+            scale = real(weight / mass)
+            for k in range(0, 4 * body, 4 * WIDTH):
+                store(logits + k, WIDTH, load(logits + k, WIDTH) * scale)
+            store(logits + 4 * body, count - body, tail * scale)
+            store(logits + 4 * (body + WIDTH), count - body - WIDTH, further * scale)
             write_float(logits + target, read_float(logits + target) - weight)
 
 
