@@ -48,7 +48,7 @@ def log10s(model, sentences):
     "content",
     [
         ARPA,
-        gzip.compress(ARPA.encode()),
+        gzip.compress(ARPA.encode(), mtime=0),
         "\ufeff" + ARPA.replace("\n", "\r\n"),
         ARPA.replace("\t", "  ").replace("\n", " \n "),
         ARPA.replace("\n\n", "\n").rstrip(),

@@ -168,7 +168,7 @@ class Learner:
     def verify(self) -> None:
         """Check this model's kernels against the plain path, where the back end asks for that."""
         graph, phase, shape = self.graph, self.network.window.phase, trial_shape(self.network.window.shape)
-        # SGD's step must stand clear of the weights' rounding. Adam's must not: it flips with a tiny gradient.
+        # SGD's step must stand clear of the weights' rounding. Adam's must not: a tiny gradient flips it.
         lrate = 1e-4 if self.moments else 100.0
 
         def one_step(backend: Backend) -> dict[str, np.ndarray]:

@@ -79,9 +79,9 @@ extern "C" void launch(void (*kernel)(const void*), const void* values, int grid
                          std::vector<uint4>((shared_bytes + 15) / 16, {~0u, ~0u, ~0u, ~0u})};
     blocks.assign(resident, fresh);
     fibres.assign(resident * threads, {});
-    for (int left = resident * threads; left;) {
+    for (int left = resident * threads, index = 0; left;) {
       luck = luck * 1664525 + 1013904223;
-      const int index = (luck >> 8) % resident;
+      if ((luck >> 20) % 16 == 0) index = (luck >> 8) % resident;
       block = &blocks[index];
       for (int thread = 0; thread < threads; ++thread) {
         threadIdx.x = luck >> 31 ? thread : threads - 1 - thread, blockIdx.x = first + index;

@@ -67,12 +67,17 @@ class Plan:
         sums = 2 * self.warps * 8 * (self.bands * 16 + 4) * 4
         return sums + (2 * self.tiles * self.split * 8 * self.units * 8 if self.split > 1 else 0)
 
-    def fits(self, multiprocessors: int) -> bool:
+    @property
+    def spilled(self) -> int:
+        """Roughly how many of a thread's values find no register."""
         registers = (8 * self.bands + 4) * self.chunks + 4 * self.bands + 44
+        return max(0, registers - min(255, 2048 // round_up(self.warps, 4)))
+
+    def fits(self, multiprocessors: int) -> bool:
         return (
             self.blocks <= multiprocessors
             and self.tiles * _ceil(self.units, 4) <= self.warps
-            and registers <= min(255, 2048 // round_up(self.warps, 4))
+            and self.spilled <= (36 if self.backward else 0)
             and self.shared_bytes <= 96 * 1024
             and self.group_lanes * (self.groups * self.launches - 1) < self.lanes
         )
@@ -82,7 +87,7 @@ class Plan:
         """Microseconds a step, roughly."""
         kilobytes = self.block_chunks * 64 * min(8, self.group_lanes) / 1024
         tile = 0.25 + 0.012 * kilobytes + 0.002 * self.bands * self.chunks * round_up(self.warps, 4)
-        tile += 0.25 * (self.split > 1) + 0.005 * self.warps
+        tile += 0.25 * (self.split > 1) + 0.005 * self.warps + 0.01 * self.spilled
         return self.launches * max(0.7 + tile, self.tiles * tile) + 0.001 * self.blocks
 
 

@@ -286,11 +286,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) NAME(const __grid_const
 #if SPLIT > 1
       mail.post(sums + turn * SUMS, round, tile, slice % SPLIT);
       __syncwarp();
+      // A block with no units listens too. Otherwise nothing might stop it overwriting unread letters.
+      if ((active || threadIdx.x == 0) && tile == own_tile) unit.x[Unit::PRODUCT] = mail.collect(round, tile, place);
 #endif
       if (active && tile == own_tile) {
-#if SPLIT > 1
-        unit.x[Unit::PRODUCT] = mail.collect(round, tile, place);
-#else
+#if SPLIT == 1
         constexpr int COUNT = BACKWARD ? 1 : GATES;
         add_warps<COUNT>(sums + turn * SUMS, place / UNITS, place % UNITS * COUNT, unit.x + Unit::PRODUCT);
 #endif
