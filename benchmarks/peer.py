@@ -79,7 +79,6 @@ def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[],
     """Return a function that trains on the next window of `ids`, [time, lane]."""
     warnings.filterwarnings("ignore", "RNN module weights are not part")
     precision, *extras = mode.split("+")
-    torch.manual_seed(0)
     torch.set_flush_denormal(True)
     model, text = Model(case).to(device), torch.from_numpy(ids).long().to(device)
     weights, decay, lrate = list(model.parameters()), AWD_WEIGHT_DECAY * case.awd, LRATES[case.optimizer]

@@ -7,6 +7,7 @@ process of its own, so that peak memory is its own. All are warmed up first, the
 """
 
 import argparse
+import functools
 import itertools
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from shapes import AWD, AWD_WEIGHT_DECAY, CASES, CLIP, LRATES, Case
@@ -25,7 +27,7 @@ ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
 Step = Callable[[], None]
-_prepared: dict[str, tuple[Step, Callable[[], None]]] = {}  # in a contender's process: (step, wait) by mode
+_prepared: dict[str, Any] = {}  # in a contender's process: by mode, a cached maker of (step, wait)
 
 
 def open_reader(case: Case, text: Path, window: int):
@@ -71,7 +73,10 @@ def prepare_rnnlm(case: Case, modes: list[str], device: str, text: Path) -> str:
     def wait() -> None:
         assert np.isfinite(learner.tally()[0])
 
-    _keep(modes[0], lambda: learner.step(*next(batches), LRATES[case.optimizer]), wait)
+    def step() -> None:
+        learner.step(*next(batches), LRATES[case.optimizer])
+
+    _keep(modes[0], lambda: step, wait)
     return f"rnnlm on {backend.description} in {backend.precision}"
 
 
@@ -84,24 +89,33 @@ def prepare_peer(case: Case, modes: list[str], device: str, text: Path) -> str:
     notes = ""
     for mode in modes:
         try:
-            _keep(mode, peer.trainer(case, mode, ids, device), wait)
+            _keep(mode, functools.partial(peer.trainer, case, mode, ids, device), wait)
         except RuntimeError as error:
             print(f"{mode}: {error}", file=sys.stderr)
             notes += f", which cannot run {mode} here"
     return f"PyTorch {torch.__version__}{notes}"
 
 
-def _keep(mode: str, step: Step, wait: Callable[[], None]) -> None:
-    for _ in range(2):
-        step()
-    wait()
-    _prepared[mode] = step, wait
+def _keep(mode: str, build: Callable[[], Step], wait: Callable[[], None]) -> None:
+    @functools.cache
+    def warm() -> tuple[Step, Callable[[], None]]:
+        # PyTorch's CUDA graphs point into memory that later ones reuse, so only the latest is kept.
+        for other in _prepared.values():
+            other.cache_clear()
+        step = build()
+        for _ in range(2):
+            step()
+        wait()
+        return step, wait
+
+    warm()
+    _prepared[mode] = warm
 
 
 def steps_per_second(mode: str, seconds: float) -> float:
     if mode not in _prepared:
         return 0.0
-    step, wait = _prepared[mode]
+    step, wait = _prepared[mode]()
 
     def timed(count: int) -> float:
         started = time.perf_counter()
@@ -200,6 +214,7 @@ def main() -> None:
     for contest in contests:
         names |= dict.fromkeys(future.result() for future in contest.ready)
         rows.append(contest.row())
+        print(rows[-1], file=sys.stderr)
     columns = ["case", "rnnlm", "PyTorch's best", "its mode", "ratio", "eager float32", "rnnlm GFLOP/s"]
     columns += [] if on_gpu else ["peak MB, rnnlm / PyTorch's least"]
     print(f"Tokens per second: {'; '.join(names)}\n")

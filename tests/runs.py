@@ -92,7 +92,8 @@ class Project:
 @contextmanager
 def started(command, env=None, **options):
     """A process that is ended, if it still runs, when the block is left."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **(env or {})}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     with subprocess.Popen(command, text=True, env=environment, **options) as process:
         try:

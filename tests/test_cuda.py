@@ -130,7 +130,9 @@ def test_every_kernel_compiles_with_nvrtc(emulated):
         _, program = nvrtc.nvrtcCreateProgram(
             (source.read("device.cuh") + kernel.source).encode(), b"k.cu", 0, [], []
         )
-        options = [option.encode() for option in (*NVRTC_OPTIONS, f"-arch=sm_{capability}")]
+        options = [
+            option.encode() for option in (*NVRTC_OPTIONS, "-default-device", f"-arch=sm_{capability}")
+        ]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
         nvrtc.nvrtcGetProgramLog(program, log)

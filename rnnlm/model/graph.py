@@ -104,10 +104,14 @@ class Graph:
     def parameter_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
 
-    def starting_tensors(self, init_range: float | None) -> dict[str, Tensor]:
-        """The tensors, all but layer norm's drawn from ±init_range when that is given."""
+    def starting_tensors(self, init_range: float | None, unigram: bool = True) -> dict[str, Tensor]:
+        """The tensors, all but layer norm's drawn from ±init_range when that is given.
+
+        Otherwise the output starts as the unigram model, or without `unigram` as the uniform one.
+        """
         if init_range is None:
-            return self.tensors
+            flat = {name: replace(tensor, centre=0.0) for name, tensor in self.output.tensors().items()}
+            return self.tensors if unigram else self.tensors | flat
         return {
             name: tensor if isinstance(layer, LayerNorm) else replace(tensor, spread=init_range, centre=0.0)
             for layer in self.layers.values()

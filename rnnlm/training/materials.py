@@ -31,7 +31,9 @@ class Blueprint:
     inherited: Arrays | None = None
 
     def starting_weights(self, config: Config) -> Arrays:
-        tensors = self.graph.starting_tensors(config.model.init_range)
+        # From the unigram model, a deep stack's gradient is too faint for SGD, which stalls there for epochs.
+        unigram = config.train.optimizer != "sgd"
+        tensors = self.graph.starting_tensors(config.model.init_range, unigram)
         return self.inherited or initial_values(tensors, config.seed)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numba
 from numba import types
 
-from rnnlm.backend.cpu.machine import FEATURE_LIST, PANEL
+from rnnlm.backend.cpu.machine import FEATURE_LIST, PANEL, WIDTH
 from rnnlm.files import cache_directory, source_digest, write_atomically
 
 # kernel(address of its arguments, this thread's number, the number of threads)
@@ -26,7 +26,7 @@ routine = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrap
 
 def _directory() -> Path:
     # Numba does not notice edits to other files, and jobs on unlike processors may share a cache.
-    target = repr((FEATURE_LIST, PANEL, numba.config.CPU_NAME, numba.__version__, sys.version))
+    target = repr((FEATURE_LIST, WIDTH, PANEL, numba.config.CPU_NAME, numba.__version__, sys.version))
     return cache_directory(
         f"cpu/{source_digest('backend/cpu')}-{hashlib.sha256(target.encode()).hexdigest()[:8]}"
     )
