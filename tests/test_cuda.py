@@ -134,7 +134,7 @@ def test_every_kernel_compiles_with_nvrtc(emulated):
             option.encode() for option in (*NVRTC_OPTIONS, "-default-device", f"-arch=sm_{capability}")
         ]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         return log.decode() if status else ""
 
