@@ -73,3 +73,20 @@ def assert_close(actual, expected, tolerance):
     for name, value in expected.items():
         error = np.linalg.norm(actual[name] - value) / max(np.linalg.norm(value), 1e-12)
         assert error <= tolerance, f"{name} is off by {error:.2g}"
+
+
+PRODUCT_SIZES = [(1, 1, 1), (1, 33, 70), (7, 1, 5), (13, 19, 1), (20, 65, 131), (451, 1803, 17), (5, 9, 4711)]
+
+
+def every_product(backend, a, b):
+    """Record 2 a @ b for each way that the operands can lie in memory: once as they are, and once packed."""
+    results = {}
+    for turned in np.ndindex(2, 2):
+        stored = [
+            backend.operand(backend.array(x.T if turn else x)) for x, turn in zip((a, b), turned, strict=True)
+        ]
+        left, right = (x.T if turn else x for x, turn in zip(stored, turned, strict=True))
+        results[turned] = backend.array(np.ones((len(a), b.shape[1])))
+        backend.matmul(results[turned], left, right)
+        backend.matmul(results[turned], left, backend.pack(right), accumulate=True)
+    return results

@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from networks import MODELS, assert_close, make_graph, make_planes, make_weights, train_briefly
+from networks import (
+    MODELS,
+    PRODUCT_SIZES,
+    assert_close,
+    every_product,
+    make_graph,
+    make_planes,
+    make_weights,
+    train_briefly,
+)
 
 from rnnlm.backend import formula
 from rnnlm.backend.plain import Backend, Softmax
@@ -58,26 +67,12 @@ def test_evaluation_in_chunks(open_tuned, hidden, shape, precision):
 
 
 @each_precision
-@pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (1, 33, 70), (7, 1, 5), (13, 19, 1), (20, 65, 131), (451, 803, 17), (5, 9, 4711)]
-)
+@pytest.mark.parametrize("sizes", PRODUCT_SIZES)
 def test_products(open_tuned, sizes, precision):
     rows, depth, columns = sizes
 
     def compute(backend, random):
-        def operand(height, width, transposed):
-            stored = backend.operand(
-                backend.array(random.normal(size=(width, height) if transposed else (height, width)))
-            )
-            return stored.T if transposed else stored
-
-        results = {}
-        for turned in np.ndindex(2, 2):
-            a, b = operand(rows, depth, turned[0]), operand(depth, columns, turned[1])
-            results[turned] = backend.array(random.normal(size=(rows, columns)))
-            backend.matmul(results[turned], a, b)
-            backend.matmul(results[turned], a, backend.pack(b), accumulate=True)
-        return results
+        return every_product(backend, random.normal(size=(rows, depth)), random.normal(size=(depth, columns)))
 
     assert_close(*both(open_tuned, precision, compute), 1e-5)
 

@@ -22,7 +22,8 @@ import sys, pytest
 from rnnlm.backend.cpu import machine
 machine.WIDTH, machine.PANEL, machine.NATIVE_BFLOAT16 = {0}, 4 * {0}, False
 chosen = "cpu and (products or softmax or sums or (training_steps and sigmoid and float32))"
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/test_kernels.py", "-k", chosen]))
+files = "tests/test_kernels.py", "tests/test_int16.py"
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen + " or twice_as_close"]))
 """
 
 COMPILE_ONLY = """

@@ -33,7 +33,7 @@ device_options = _together(
     click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N."),
     click.option(
         "--precision",
-        type=click.Choice(["float32", "bfloat16", "auto"]),
+        type=click.Choice(["float32", "bfloat16", "int16", "auto"]),
         default="float32",
         show_default=True,
     ),

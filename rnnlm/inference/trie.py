@@ -71,7 +71,7 @@ class TrieScorer:
     def __init__(self, saved: SavedModel, weights: Weights) -> None:
         graph = saved.graph
         self._weight, self._bias = (saved.tensors[name] for name in graph.output.names)
-        # In bfloat16 the host's logits would not round as the device's do.
+        # In 16 bits the host's logits would not round as the device's do.
         self._spares_forks = weights.backend.precision == "float32" and not isinstance(
             graph.output, ClassOutput
         )

@@ -39,6 +39,13 @@ def at(m: Matrix, row: int, column: int) -> int:
 
 
 @helper
+def part(m: Matrix, row: int, end_row: int, column: int, end_column: int) -> Matrix:
+    """m[row:end_row, column:end_column]"""
+    rows, columns = min(end_row, m.rows) - row, min(end_column, m.columns) - column
+    return Matrix(at(m, row, column), rows, columns, m.row_stride, m.column_stride)
+
+
+@helper
 def share(count: int, multiple: int, thread: int, threads: int) -> tuple[int, int]:
     """A thread's part of range(count), cut at multiples."""
     pieces = (count + multiple - 1) // multiple

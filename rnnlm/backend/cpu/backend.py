@@ -31,13 +31,12 @@ class CpuBackend(Backend):
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         if precision == "auto":
-            precision = "bfloat16" if machine.NATIVE_BFLOAT16 else "float32"
+            precision = machine.FASTEST_PRECISION
         super().__init__(precision)
         self.threads = min(threads or machine.default_threads(), MOST_PARTS)
         self.description = (
             f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {32 * machine.WIDTH}-bit vectors)"
         )
-        self._paired = precision == "bfloat16"
         self._scratch = self.zeros(self.threads, products.SCRATCH_BYTES // 4)
 
     def allocate(self, elements: int, dtype: Any) -> Array:
@@ -66,9 +65,10 @@ class CpuBackend(Backend):
         self._start(f"sum {formula.__name__}", kernel, shape[0] * shape[1], out, *inputs, *shape)
 
     def pack(self, b: Array) -> Packed:
-        words = round_up(-(-len(b) // (1 + self._paired)), machine.WIDTH)
-        panels = self.zeros(-(-b.shape[1] // machine.PANEL), words * machine.PANEL)
-        self._start("pack", products.pack_panels, b.size, panels, b.T, self._scratch, self._paired)
+        panels = self.zeros(
+            -(-b.shape[1] // machine.PANEL), products.panel_size(len(b), products.KINDS[self.precision])
+        )
+        self._start("pack", getattr(products, f"pack_{self.precision}"), b.size, panels, b.T, self._scratch)
         return Packed(b.T, panels)
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
@@ -85,7 +85,7 @@ class CpuBackend(Backend):
             return own_rows * own_columns + 10 * (own_rows + own_columns)
 
         down = min((down for down in range(1, threads + 1) if threads % down == 0), key=cost)
-        kernel = products.multiply_bfloat16 if self._paired else products.multiply_float32
+        kernel = getattr(products, f"multiply_{self.precision}")
         self.launch(
             "matmul", Work.of(kernel, threads, out, a, transposed, panels, self._scratch, accumulate, down)
         )

@@ -13,10 +13,11 @@ _FEATURES = {feature[1:] for feature in FEATURE_LIST.split(",") if feature.start
 
 X86 = "sse2" in _FEATURES
 NATIVE_BFLOAT16 = "avx512bf16" in _FEATURES
+# AVX2 multiplies 16-bit integers at twice the rate of floats. Under AVX-512 the additions use up that gain.
+FAST_INT16 = "avx2" in _FEATURES and "avx512f" not in _FEATURES
 WIDTH = 16 if "avx512f" in _FEATURES else 8 if "avx" in _FEATURES else 4  # floats in a register
-# A product's tile of sums is this many rows by a panel of columns, which leaves a few registers for operands.
-TILE_ROWS = 6
-PANEL = WIDTH * (2 if X86 and WIDTH < 16 else 4)
+PANEL = WIDTH * (2 if X86 and WIDTH < 16 else 4)  # columns in a product's tile of sums
+FASTEST_PRECISION = "bfloat16" if NATIVE_BFLOAT16 else "int16" if FAST_INT16 else "float32"
 
 # More threads than this spend longer at the barrier between two time steps than they save.
 MOST_THREADS = 16

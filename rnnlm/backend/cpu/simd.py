@@ -13,9 +13,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from rnnlm.backend.cpu.compiling import helper
-from rnnlm.backend.cpu.machine import NATIVE_BFLOAT16, PANEL, WIDTH
+from rnnlm.backend.cpu.machine import PANEL, WIDTH
 
 Vec = Any
+LINE = 64  # bytes in a cache line
 FLOAT, INT, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(1)
 
 
@@ -67,6 +68,7 @@ def _with_arity(function: Callable[..., Any], count: int) -> Any:
         lambda a: function(a),
         lambda a, b: function(a, b),
         lambda a, b, c: function(a, b, c),
+        lambda a, b, c, d: function(a, b, c, d),
     ][count]
 
 
@@ -79,13 +81,13 @@ def pointer(builder: Any, address: Any, element: ir.Type) -> Any:
     return builder.inttoptr(address, element.as_pointer())
 
 
-def _shuffle(builder: Any, a: Any, b: Any, order: Sequence[int]) -> Any:
+def shuffle(builder: Any, a: Any, b: Any, order: Sequence[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT, len(order)), list(order)))
 
 
-def _splat(builder: Any, scalar: Any, width: int) -> Any:
+def splat(builder: Any, scalar: Any, width: int) -> Any:
     single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), ir.Undefined), scalar, INT(0))
-    return _shuffle(builder, single, single, [0] * width)
+    return shuffle(builder, single, single, [0] * width)
 
 
 def _suffix(vector: Any) -> str:
@@ -127,15 +129,15 @@ for _operator in (
 ):
     _define_operator(*_operator)
 
-real = primitive(REALS, types.float32)(lambda builder, x: _splat(builder, x, WIDTH))
-whole = primitive(WHOLES, types.uint32)(lambda builder, x: _splat(builder, x, WIDTH))
+real = primitive(REALS, types.float32)(lambda builder, x: splat(builder, x, WIDTH))
+whole = primitive(WHOLES, types.uint32)(lambda builder, x: splat(builder, x, WIDTH))
 positions = primitive(WHOLES)(lambda builder: ir.Constant(WHOLES.llvm, list(range(WIDTH))))
 as_whole = primitive(WHOLES, REALS)(lambda builder, x: builder.bitcast(x, WHOLES.llvm))
 as_real = primitive(REALS, WHOLES)(lambda builder, x: builder.bitcast(x, REALS.llvm))
 where = primitive(None, FLAGS, None, None)(lambda builder, condition, a, b: builder.select(condition, a, b))
 sqrt = primitive(REALS, REALS)(lambda builder, x: call(builder, f"llvm.sqrt.{_suffix(x.type)}", x.type, x))
-evens = primitive(REALS, REALS, REALS)(lambda builder, a, b: _shuffle(builder, a, b, range(0, 2 * WIDTH, 2)))
-odds = primitive(REALS, REALS, REALS)(lambda builder, a, b: _shuffle(builder, a, b, range(1, 2 * WIDTH, 2)))
+evens = primitive(REALS, REALS, REALS)(lambda builder, a, b: shuffle(builder, a, b, range(0, 2 * WIDTH, 2)))
+odds = primitive(REALS, REALS, REALS)(lambda builder, a, b: shuffle(builder, a, b, range(1, 2 * WIDTH, 2)))
 
 
 def _zeros(vector: Vector) -> Any:
@@ -154,13 +156,13 @@ def _scalar_access(kind: Any, element: ir.Type) -> tuple[Any, Any]:
 
 
 read_float, write_float = _scalar_access(types.float32, FLOAT)
-read_int32, _ = _scalar_access(types.int32, INT)
+read_int32, write_int32 = _scalar_access(types.int32, INT)
 read_int64, write_int64 = _scalar_access(types.int64, ir.IntType(64))
 
 
 def _first(builder: Any, count: Any, width: int) -> Any:
     order = ir.Constant(ir.VectorType(INT, width), list(range(width)))
-    return builder.icmp_signed("<", order, _splat(builder, builder.trunc(count, INT), width))
+    return builder.icmp_signed("<", order, splat(builder, builder.trunc(count, INT), width))
 
 
 @primitive(None, ADDRESS, COUNT, None)
@@ -213,7 +215,7 @@ def prefetch(builder: Any, address: Any) -> None:
 @primitive(types.float32, REALS)
 def total(builder: Any, x: Any) -> Any:
     while (half := x.type.count // 2) > 0:
-        x = builder.fadd(_shuffle(builder, x, x, range(half)), _shuffle(builder, x, x, range(half, 2 * half)))
+        x = builder.fadd(shuffle(builder, x, x, range(half)), shuffle(builder, x, x, range(half, 2 * half)))
     return builder.extract_element(x, INT(0))
 
 
@@ -222,52 +224,10 @@ def largest(builder: Any, x: Any) -> Any:
     return call(builder, f"llvm.vector.reduce.fmax.{_suffix(x.type)}", FLOAT, x)
 
 
-@primitive(None, None, ADDRESS, None)
-def add_product(builder: Any, sums: Any, address: Any, b: Any) -> Any:
-    """sums + (the float at the address) * b."""
-    a = _splat(builder, builder.load(pointer(builder, address, FLOAT)), b.type.count)
-    return call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, sums)
-
-
-class _BFloat(ir.Type):
-    """llvmlite does not know this LLVM type."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
-
-
-def _dot_pairs(builder: Any, sums: Any, *factors: Any) -> Any:
-    """One register's worth of vdpbf16ps, or of the same arithmetic without it."""
-    if NATIVE_BFLOAT16:
-        pairs = [builder.bitcast(x, ir.VectorType(_BFloat(), 2 * WIDTH)) for x in factors]
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)
-    words = [builder.bitcast(x, WHOLES.llvm) for x in factors]
-    for operation, constant in ((builder.and_, -65536), (builder.shl, 16)):
-        halves = [builder.bitcast(operation(x, WHOLES.llvm([constant] * WIDTH)), sums.type) for x in words]
-        sums = call(builder, f"llvm.fmuladd.{_suffix(sums.type)}", sums.type, *halves, sums)
-    return sums
-
-
-@primitive(None, None, ADDRESS, None)
-def add_pair_products(builder: Any, sums: Any, address: Any, b: Any) -> Any:
-    """As `add_product`, but each word holds two bfloat16s, and both products are added."""
-    a = _splat(builder, builder.load(pointer(builder, address, FLOAT)), b.type.count)
-    parts = [
-        _dot_pairs(builder, *(_shuffle(builder, x, x, range(start, start + WIDTH)) for x in (sums, a, b)))
-        for start in range(0, b.type.count, WIDTH)
-    ]
-    while len(parts) > 1:
-        parts = [
-            _shuffle(builder, x, y, range(2 * x.type.count))
-            for x, y in zip(parts[::2], parts[1::2], strict=True)
-        ]
-    return parts[0]
+@primitive(None, ADDRESS, None)
+def spread_like(builder: Any, address: Any, example: Any) -> Any:
+    """The word at the address, in every lane."""
+    return splat(builder, builder.load(pointer(builder, address, FLOAT)), example.type.count)
 
 
 @intrinsic
@@ -286,8 +246,8 @@ def transpose_square(typing: Any, source: Any, source_pitch: Any, target: Any, t
             for i in (i for i in range(WIDTH) if not i & span):
                 pair = rows[i], rows[i + span]
                 rows[i], rows[i + span] = (
-                    _shuffle(builder, *pair, low),
-                    _shuffle(builder, *pair, [j + span for j in low]),
+                    shuffle(builder, *pair, low),
+                    shuffle(builder, *pair, [j + span for j in low]),
                 )
             span //= 2
         for i, value in enumerate(rows):

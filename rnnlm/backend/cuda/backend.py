@@ -38,8 +38,8 @@ class CudaBackend(Backend):
         tensor_cores = driver.capability >= 80
         if precision == "auto":
             precision = "bfloat16" if tensor_cores else "float32"
-        if precision == "bfloat16" and not tensor_cores:
-            raise RnnlmError(f"{driver.name} has no bfloat16 products: set precision to float32 or auto")
+        if precision == "int16" or (precision == "bfloat16" and not tensor_cores):
+            raise RnnlmError(f"{driver.name} has no {precision} products: set precision to float32 or auto")
         super().__init__(precision, driver.xp)
         self.driver, self.profile = driver, profile
         self.description = driver.name

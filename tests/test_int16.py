@@ -1,0 +1,77 @@
+"""The CPU's int16 products: closer than bfloat16's, at any scale, and with no overflow."""
+
+import numpy as np
+import pytest
+from networks import MODELS, PRODUCT_SIZES, assert_close, every_product, make_graph, train_briefly
+
+from rnnlm.backend.cpu.backend import CpuBackend
+from rnnlm.backend.cuda.backend import CudaBackend
+from rnnlm.backend.plain import Backend
+from rnnlm.errors import RnnlmError
+from rnnlm.model.layer import Shape
+from rnnlm.training.optimizers import Sgd
+
+
+def open_int16(threads=3):
+    backend = CpuBackend("int16", threads)
+    backend.grain = 1
+    return backend
+
+
+def products(a, b, backend=None):
+    backend = backend or open_int16()
+    with backend.record() as program:
+        results = every_product(backend, a, b)
+    program.run()
+    return np.stack([*results.values()]).astype(np.float64) / 2
+
+
+@pytest.mark.parametrize("sizes", PRODUCT_SIZES)
+def test_products_are_twice_as_close_as_bfloat16s(sizes):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=sizes[:2]), random.normal(size=sizes[1:])
+    error, bfloat16_error = (np.linalg.norm(products(a, b, x) - a @ b) for x in (None, Backend("bfloat16")))
+    assert error < bfloat16_error / 2
+
+
+def test_each_row_and_column_has_a_scale_of_its_own():
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(25, 900)), random.normal(size=(900, 25))
+    scales = np.geomspace(1e-12, 1e12, 25)
+    results = products(a * scales[:, None], b * scales) / scales[:, None] / scales
+    assert np.abs(results - a @ b).max() < 0.005 * 900**0.5
+
+
+@pytest.mark.parametrize("depth", [1, 2, 4, 831, 832, 5000])
+@pytest.mark.parametrize("size", [1e-17, 1.0, 1e15])
+def test_the_largest_sums_do_not_overflow(depth, size):
+    a = np.zeros((4, depth))
+    a[0], a[1], a[2, :4], a[3, -1] = size, -size, size, size
+    lengths = np.linalg.norm(a, axis=1)
+    assert np.abs((products(a, a.T) - a @ a.T) / lengths / lengths[:, None]).max() < 0.005
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_a_number_out_of_range_spoils_its_own_row_and_no_other(bad):
+    a, b = np.ones((5, 40)), np.ones((40, 20))
+    a[1, 7], a[2] = bad, 0
+    results = products(a, b)
+    assert not np.isfinite(results[:, 1]).any()
+    np.testing.assert_allclose(results[:, [0, 2, 3]], np.tile([[40], [0], [40]], (4, 1, 20)), rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_steps_are_close_to_float32s(name):
+    graph = make_graph(MODELS[name])
+    assert_close(*(train_briefly(b, graph, Shape(4, 3), Sgd(), 1.0) for b in (open_int16(), Backend())), 3e-3)
+
+
+def test_the_number_of_threads_changes_nothing():
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(170, 900)), random.normal(size=(900, 210))
+    np.testing.assert_array_equal(products(a, b, open_int16(1)), products(a, b, open_int16(6)))
+
+
+def test_a_gpu_refuses_int16(emulated):
+    with pytest.raises(RnnlmError, match="no int16 products"):
+        CudaBackend(emulated, "int16")
