@@ -4,6 +4,7 @@ Both layouts yield slabs of codes, [lane, 1 + step], from step `first_step` on, 
 time. Column 0 is the code before the slab. Only the last slab is shorter. A lane that has ended is padded.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,18 +16,28 @@ BUFFER_BLOCKS = 64
 
 
 def stream_slabs(
-    tokens: TokenFile, lanes: int, steps: int, first_step: int, shuffler: np.random.Generator | None
+    tokens: TokenFile,
+    lanes: int,
+    steps: int,
+    first_step: int,
+    shuffler: np.random.Generator | None,
+    multiple: int,
 ) -> Iterator[np.ndarray]:
-    """Each lane is one contiguous cut of the text, which is a circle: its last </s> precedes its start."""
+    """Each lane is one contiguous cut of the text, which is a circle: its last </s> precedes its start.
+
+    With a `multiple` above 1, the cuts are equal multiples of it, and the last takes what is left.
+    """
     total = tokens.tokens
     rotation = int(shuffler.integers(total)) if shuffler else 0
     shortest, longer_lanes = divmod(total, lanes)
-    longest = shortest + (longer_lanes > 0)
-    for step in range(first_step, longest, steps):
-        slab = np.zeros((lanes, 1 + min(steps, longest - step)), np.int32)
-        for lane in range(lanes):
-            row = slab[lane, : 1 + shortest + (lane < longer_lanes) - step]
-            position = (rotation + lane * shortest + min(lane, longer_lanes) + step - 1) % total
+    if multiple > 1:
+        shortest, longer_lanes = -(-total // (lanes * multiple)) * multiple, 0
+    cuts = [min(total, lane * shortest + min(lane, longer_lanes)) for lane in range(lanes + 1)]
+    for step in range(first_step, cuts[1], steps):
+        slab = np.zeros((lanes, 1 + min(steps, cuts[1] - step)), np.int32)
+        for lane, (start, end) in enumerate(itertools.pairwise(cuts)):
+            row = slab[lane, : max(0, 1 + end - start - step)]
+            position = (rotation + start + step - 1) % total
             tokens.read_into(row[: total - position], position)
             if len(row) > total - position:
                 tokens.read_into(row[total - position :], 0)

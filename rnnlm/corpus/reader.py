@@ -30,7 +30,10 @@ class Batch(NamedTuple):
 
 
 class Reader:
-    """Seeds are (seed, pass number). `training_seed` turns on random resets and the rare words' <unk>."""
+    """Seeds are (seed, pass number). `training_seed` turns on random resets and the rare words' <unk>.
+
+    With `whole_windows`, only the last of a stream's lanes ends in padding.
+    """
 
     def __init__(
         self,
@@ -43,10 +46,11 @@ class Reader:
         shuffle_seed: tuple[int, int] | None = None,
         training_seed: tuple[int, int] | None = None,
         reset_rate: float = 0.0,
+        whole_windows: bool = False,
     ) -> None:
         self._tokens, self._vocabulary = tokens, vocabulary
         self._mode, self._lanes, self._window = mode, lanes, window
-        self._shuffle_seed = shuffle_seed
+        self._shuffle_seed, self._lane_multiple = shuffle_seed, window if whole_windows else 1
         self._reset_rate = reset_rate if training_seed else 0.0
         self._rare, rare_rate = rarest_words(tokens.counts, vocabulary.eos, vocabulary.unk)
         self._rare_rate = rare_rate if training_seed else 0.0
@@ -67,7 +71,7 @@ class Reader:
         steps = max(1, SLAB_TOKENS // (self._lanes * self._window)) * self._window
         shuffler = np.random.default_rng(self._shuffle_seed) if self._shuffle_seed else None
         if self._mode == "stream":
-            slabs = stream_slabs(self._tokens, self._lanes, steps, step, shuffler)
+            slabs = stream_slabs(self._tokens, self._lanes, steps, step, shuffler, self._lane_multiple)
         else:
             slabs = sentence_slabs(
                 self._tokens, self._lanes, steps, step, shuffler, end_code(self._vocabulary)

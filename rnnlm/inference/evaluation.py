@@ -19,12 +19,9 @@ from rnnlm.inference.dynamic import Dynamic, DynamicEvaluator
 from rnnlm.inference.mixing import best_weight, mix
 from rnnlm.model.evaluator import Evaluator
 from rnnlm.model.file import SavedModel
-from rnnlm.model.layer import Shape
 from rnnlm.model.parameters import Weights
 from rnnlm.training.perplexity import Perplexity, evaluation_shape, measure, perplexity
-
-# Few enough that a window's logits are still in cache for its softmax.
-ONE_LANE_STEPS = 288
+from rnnlm.training.unbroken import exact_perplexity
 
 # A file's path, "-" for standard input, or the sentences themselves.
 Text = str | Path | Iterable[str]
@@ -72,16 +69,17 @@ def evaluate(
             groups = filter(None, read_sentence_groups(path, saved.blank_lines))
             ngram = np.concatenate([arpa.score([*map(vocabulary.units, group)]).logprobs for group in groups])
 
-    if dynamic is not None:
-        learning = DynamicEvaluator(saved, weights.backend, dynamic)
-        shape, logprobs = learning.shape, learning.logprobs
+    if dynamic is None and arpa is None:
+        measured = exact_perplexity(saved.graph, weights, tokens, vocabulary, mode, name)
     else:
-        shape = evaluation_shape(tokens, mode, unbroken=True)
-        if arpa is not None or shape.lanes == 1:
-            shape = Shape(min(tokens.tokens, ONE_LANE_STEPS), 1)
-        logprobs = Evaluator(saved.graph, weights, shape).logprobs
-    recorder = _Recorder(logprobs)
-    measured = measure(logprobs if arpa is None else recorder, tokens, vocabulary, mode, shape, name)
+        if dynamic is not None:
+            learning = DynamicEvaluator(saved, weights.backend, dynamic)
+            shape, logprobs = learning.shape, learning.logprobs
+        else:
+            shape = evaluation_shape(tokens, 1)
+            logprobs = Evaluator(saved.graph, weights, shape).logprobs
+        recorder = _Recorder(logprobs)
+        measured = measure(logprobs if arpa is None else recorder, tokens, vocabulary, mode, shape, name)
     if not math.isfinite(measured.logprob):
         remedy = "lower --dynamic-rate" if dynamic else "its state overflows on this text"
         raise RnnlmError(f"{name}: the model's probabilities are not finite: {remedy}")

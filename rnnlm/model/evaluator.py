@@ -25,6 +25,13 @@ class Evaluator:
         self.program.run()
         return network.window.backend.download(network.window.logprob).reshape(planes.shape[1:])
 
+    def states(self) -> np.ndarray:
+        """A row for each lane, with all that it carries to the next window."""
+        window = self.network.window
+        return np.hstack(
+            [np.zeros((window.shape.lanes, 0)), *map(window.backend.download, window.state.values())]
+        )
+
     def verify(self) -> None:
         """Check this model's kernels against the plain path, where the back end asks for that."""
         graph, shape = self.network.graph, trial_shape(self.network.window.shape)

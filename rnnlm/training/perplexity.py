@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,6 @@ from rnnlm.model.layer import Shape
 
 WINDOW_ROWS = 1024
 MOST_LANES = 64
-# Each lane starts from a zero state. Lanes this long keep the cost of that under 0.5%.
-SHORTEST_LANE = 6000
 _LARGEST_EXPONENT = 700.0
 
 
@@ -38,14 +37,15 @@ def perplexity(logprob: float, tokens: int) -> float:
     return math.exp(min(-logprob / max(tokens, 1), _LARGEST_EXPONENT))
 
 
-def evaluation_shape(tokens: TokenFile, mode: Mode, unbroken: bool) -> Shape:
-    """The windows to read a text in. Unless `unbroken`, a stream may be cut into lanes for speed."""
-    if mode == "sentence":
-        lanes = min(tokens.sentences, MOST_LANES)
-    else:
-        lanes = 1 if unbroken else min(tokens.tokens // SHORTEST_LANE, MOST_LANES)
-    lanes = max(lanes, 1)
+def evaluation_shape(tokens: TokenFile, lanes: int) -> Shape:
+    """The windows to read a text in, with about this many lanes."""
+    lanes = min(max(lanes, 1), MOST_LANES)
     return Shape(min(WINDOW_ROWS // lanes, -(-tokens.tokens // lanes)), lanes)
+
+
+def totals(logprobs: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """The log probability of the known words and that of the OOVs."""
+    return np.array([logprobs[mask == kind].sum(dtype=np.float64) for kind in (ORDINARY, UNKNOWN)])
 
 
 def measure(
@@ -57,11 +57,12 @@ def measure(
     name: str,
 ) -> Perplexity:
     """`logprobs` gets each window's planes in turn, and returns ln P of its targets, [T, B]."""
-    known = unknown = 0.0
-    for batch in Reader(tokens, vocabulary, mode=mode, lanes=shape.lanes, window=shape.steps).batches():
-        scores, mask = logprobs(batch.planes), batch.planes[MASK]
-        known += float(scores[mask == ORDINARY].sum(dtype=np.float64))
-        unknown += float(scores[mask == UNKNOWN].sum(dtype=np.float64))
+    batches = Reader(tokens, vocabulary, mode=mode, lanes=shape.lanes, window=shape.steps).batches()
+    return summarise(sum(totals(logprobs(planes), planes[MASK]) for planes, _ in batches), tokens, name)
+
+
+def summarise(text_totals: Any, tokens: TokenFile, name: str) -> Perplexity:
+    known, unknown = text_totals.tolist()
     return Perplexity(
         file=name,
         sentences=tokens.sentences,

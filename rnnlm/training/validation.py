@@ -14,12 +14,18 @@ from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase
 from rnnlm.model.parameters import Weights
 from rnnlm.training.perplexity import Perplexity, evaluation_shape, measure
+from rnnlm.training.unbroken import exact_perplexity
+
+# Each lane of a stream starts from a zero state. Lanes this long keep the cost of that under 0.5%.
+SHORTEST_LANE = 6000
 
 
 class Validator:
     def __init__(self, graph: Graph, vocabulary: Vocabulary, text: TokenFile, mode: Mode) -> None:
         self._graph, self._vocabulary, self._text, self._mode = graph, vocabulary, text, mode
-        self._shape = evaluation_shape(text, mode, unbroken=False)
+        self._shape = evaluation_shape(
+            text, text.sentences if mode == "sentence" else text.tokens // SHORTEST_LANE
+        )
         self._evaluator: Evaluator | None = None
 
     def prepare(self, weights: Weights) -> Evaluator:
@@ -42,7 +48,4 @@ class Validator:
 def score_test_text(model: SavedModel, backend: Backend, text: TokenFile, name: str) -> Perplexity:
     weights = Weights(backend, model.graph.tensors)
     weights.upload(model.tensors)
-    shape = evaluation_shape(text, model.mode, unbroken=True)
-    evaluator = Evaluator(model.graph, weights, shape)
-    evaluator.verify()
-    return measure(evaluator.logprobs, text, model.vocabulary, model.mode, shape, name)
+    return exact_perplexity(model.graph, weights, text, model.vocabulary, model.mode, name)

@@ -46,9 +46,11 @@ class CpuBackend(Backend):
         return memory[start : start + size].view(dtype)
 
     def chunk_rows(self, columns: int, learning: bool) -> int:
-        # With no weight gradient to add up, small chunks cost nothing, and stay in cache for the softmax.
-        most = super().chunk_rows(columns, learning)
-        return most if learning else min(most, max(2 * products.BLOCK_ROWS, 2**21 // columns))
+        most, cached = super().chunk_rows(columns, learning), 2**21 // columns
+        if learning:
+            # Each chunk packs the weight twice and adds to its gradient, which takes many rows to repay.
+            return min(3 * most, max(2 * products.BLOCK_DEPTH, cached))
+        return min(most, max(2 * products.BLOCK_ROWS, cached))
 
     def new_program(self) -> Program:
         return CompiledProgram()

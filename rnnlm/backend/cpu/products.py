@@ -33,6 +33,8 @@ def _block(c: Matrix, a: Words, b: Words, words: int, upcoming: Matrix, accumula
     else:
         runs, run_bytes, run_stride = upcoming.columns, 4 * upcoming.rows, upcoming.column_stride
     lines_per_tile = 1 + runs * (run_bytes // LINE + 1) * PANEL // (tiles * c.columns)
+    if kind == INT16:
+        runs = 0  # its blocks are twice as deep, and two of them crowd B out of the cache
     run = offset = first = 0
     panel = b[0]
     while kind != INT16 and c.rows == 1 and first + 3 * PANEL < c.columns:

@@ -1,0 +1,74 @@
+"""A text's exact perplexity: sentence by sentence, or as one unbroken stream.
+
+A single lane is slow, so a long stream is cut into lanes that each start from a zero state. Each lane then
+runs on into the next one's text, and its scores replace that lane's, until the two have the same state to
+within rounding. From there on they would score alike. A model that does not forget so soon gets one lane.
+"""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+
+import numpy as np
+
+from rnnlm.config import Mode
+from rnnlm.corpus.reader import KEEP, MASK, Batch, Reader
+from rnnlm.corpus.tokens import TokenFile
+from rnnlm.corpus.vocab import Vocabulary
+from rnnlm.model.evaluator import Evaluator
+from rnnlm.model.graph import Graph
+from rnnlm.model.layer import Shape
+from rnnlm.model.parameters import Weights
+from rnnlm.training.perplexity import Perplexity, evaluation_shape, measure, summarise, totals
+
+# Trained models take some hundreds of steps to forget how they started.
+SHORTEST_LANE = 10_000
+LONGEST_OVERRUN = 4096
+STEPS_BETWEEN_CHECKS = 128
+
+
+def exact_perplexity(
+    graph: Graph, weights: Weights, tokens: TokenFile, vocabulary: Vocabulary, mode: Mode, name: str
+) -> Perplexity:
+    def evaluator(shape: Shape) -> Evaluator:
+        made = Evaluator(graph, weights, shape)
+        made.verify()
+        return made
+
+    shape = evaluation_shape(
+        tokens, tokens.sentences if mode == "sentence" else tokens.tokens // SHORTEST_LANE
+    )
+    if mode == "stream" and shape.lanes > 1:
+        reader = Reader(
+            tokens, vocabulary, mode=mode, lanes=shape.lanes, window=shape.steps, whole_windows=True
+        )
+        if (joined := _join_lanes(evaluator(shape), reader.batches)) is not None:
+            return summarise(joined, tokens, name)
+        shape = evaluation_shape(tokens, 1)
+    return measure(evaluator(shape).logprobs, tokens, vocabulary, mode, shape, name)
+
+
+def _join_lanes(evaluator: Evaluator, batches: Callable[[], Generator[Batch]]) -> np.ndarray | None:
+    """The stream's totals, or None if some lane's start still shows after the longest overrun."""
+    window = evaluator.network.window
+    tolerance = 1e-5 if window.backend.precision == "float32" else 2e-2
+    steps, total = window.shape.steps, np.zeros(2)
+    checks = range(0, LONGEST_OVERRUN // steps, -(-STEPS_BETWEEN_CHECKS // steps))
+    first_totals, first_states = [], {}
+    for number, (planes, _) in enumerate(batches()):
+        logprobs = evaluator.logprobs(planes)
+        total += totals(logprobs, planes[MASK])
+        if number <= checks[-1]:
+            first_totals.append(totals(logprobs[:, 1:], planes[MASK, :, 1:]))
+        if number in checks:
+            first_states[number] = evaluator.states()[1:]
+
+    with closing(batches()) as again:
+        for number, (replaced, (planes, _)) in enumerate(zip(first_totals, again, strict=False)):
+            following = np.roll(planes, -1, axis=2)
+            following[KEEP] = 1
+            total += totals(evaluator.logprobs(following)[:, :-1], following[MASK, :, :-1]) - replaced
+            if number in checks and np.allclose(
+                evaluator.states()[:-1], first_states[number], tolerance, tolerance
+            ):
+                return total if np.isfinite(total).all() else None
+    return None
