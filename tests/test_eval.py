@@ -4,11 +4,12 @@ import math
 import numpy as np
 import pytest
 from networks import MODELS
-from tiny_models import ARPA, reference_logprobs, run, save_tiny_model
+from tiny_models import ARPA, WORDS, reference_logprobs, run, save_tiny_model, tiny_model
 
 import rnnlm
 from rnnlm.corpus.units import SPACE, Pieces, train_sentencepiece
 from rnnlm.inference.mixing import best_weight
+from rnnlm.training import unbroken
 
 LINES = ["the market fell", "zebra <unk> rose", "the market"]
 OOV_POSITION = 4
@@ -55,6 +56,31 @@ def test_counts_and_perplexity_in_each_mode(tmp_path, text, mode, other):
     ]
     (changed,) = evaluate("--model", tmp_path, "--mode", other, text)
     assert changed["logprob"] == pytest.approx(reference(saved, other).sum())
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru", "sigmoid", "graph"])
+@pytest.mark.parametrize("forgets", [True, False])
+def test_a_long_stream_scores_as_one_lane_would(tmp_path, monkeypatch, kind, forgets):
+    monkeypatch.setattr(unbroken, "SHORTEST_LANE", 1000)
+    monkeypatch.setattr(unbroken, "LONGEST_OVERRUN", 700)
+    saved = tiny_model(kind, "stream")
+    if not forgets and kind != "sigmoid":
+        bias = next(
+            x for name, x in saved.tensors.items() if name.startswith("rnn") and name.endswith("bias")
+        )
+        bias.reshape(-1, 9 if kind != "graph" else 6)[1, 0] = 40  # one unit's forget or update gate
+    saved.save(tmp_path / "best.safetensors")
+    random = np.random.default_rng(0)
+    lines = [" ".join(random.choice([*WORDS[2:], "zebra"], random.integers(1, 9))) for _ in range(801)]
+    joined = []
+    join = unbroken._join_lanes
+    monkeypatch.setattr(unbroken, "_join_lanes", lambda *given: joined.append(join(*given)) or joined[0])
+    result, logprobs = rnnlm.load(tmp_path, device="cpu").perplexity(lines), reference_logprobs(saved, *lines)
+    known = np.array([word != "zebra" for line in lines for word in (*line.split(), "</s>")])
+    assert result.logprob == pytest.approx(logprobs.sum(), rel=3e-7)
+    assert result.ppl_known == pytest.approx(math.exp(-logprobs[known].mean()), rel=1e-6)
+    # A GRU's unit that never forgets never leaves zero.
+    assert (joined[0] is None) == (not forgets and kind in ("lstm", "graph"))
 
 
 def test_plain_output_and_config(tmp_path, text):

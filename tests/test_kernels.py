@@ -55,7 +55,7 @@ def test_optimizers(open_tuned, optimizer):
 
 
 @each_precision
-@pytest.mark.parametrize("shape", [Shape(1, 1), Shape(3, 11)])
+@pytest.mark.parametrize("shape", [Shape(1, 1), Shape(3, 11), Shape(5, 26)])
 @pytest.mark.parametrize("hidden", [1, 37])
 def test_evaluation_in_chunks(open_tuned, hidden, shape, precision):
     graph, results = make_graph(MODELS["tanh"] | {"cell": "lstm", "hidden": [hidden]}, words=101), []

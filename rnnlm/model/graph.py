@@ -92,6 +92,8 @@ class Graph:
         for name, layer in self.layers.items():
             readers = [reader for reader in self.layers.values() if name in reader.config.inputs]
             layer.only_multiplied = all(reader.multiplies_input for reader in readers)
+            if isinstance(layer, Recurrent):
+                layer.input_table = self._table_behind(layer)
         self.tensors = {
             name: tensor for layer in self.layers.values() for name, tensor in layer.tensors().items()
         }
@@ -117,6 +119,12 @@ class Graph:
             for layer in self.layers.values()
             for name, tensor in layer.tensors().items()
         }
+
+    def _table_behind(self, layer: Layer) -> str | None:
+        source = self.layers[layer.config.inputs[0]]
+        if isinstance(source, Dropout):
+            return self._table_behind(source)
+        return f"{source.name}.weight" if isinstance(source, Embedding) else None
 
     def _add(self, config: LayerConfig, lexicon: Lexicon) -> Layer:
         sizes = [len(lexicon) if name == WORDS else self.layers[name].size for name in config.inputs]

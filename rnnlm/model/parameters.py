@@ -1,7 +1,7 @@
 """A model's weights, and whatever else has their shapes, each set in one flat block of memory."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -88,7 +88,7 @@ class Weights(Arena):
 
     def __init__(self, backend: Backend, tensors: Mapping[str, Tensor]) -> None:
         super().__init__(backend, tensors)
-        self._packed: dict[str, Any] = {}
+        self._derived: dict[object, Any] = {}
         self._copiers: list[Program] = []
         self.operands: Arena = self
         if backend.operand_type != backend.real:
@@ -99,12 +99,25 @@ class Weights(Arena):
 
     def packed_transpose(self, name: str) -> Any:
         """The tensor's transpose, packed once for programs that do not change the weights."""
-        if name not in self._packed:
-            with self.backend.record() as packing:
-                self._packed[name] = self.backend.pack(self.operands[name].T)
-            packing.run()
-            self._copiers.append(packing)
-        return self._packed[name]
+        return self._derive(name, lambda: self.backend.pack(self.operands[name].T))
+
+    def projected_table(self, table: str, name: str) -> Array:
+        """table @ tensor.T, worked out once for programs that do not change the weights."""
+
+        def multiply() -> Array:
+            product = self.backend.zeros(len(self[table]), len(self[name]))
+            self.backend.matmul(product, self.operands[table], self.operands[name].T)
+            return product
+
+        return self._derive((table, name), multiply)
+
+    def _derive(self, key: object, record: Callable[[], Any]) -> Any:
+        if key not in self._derived:
+            with self.backend.record() as copier:
+                self._derived[key] = record()
+            copier.run()
+            self._copiers.append(copier)
+        return self._derived[key]
 
     def refresh(self) -> None:
         """Bring the copies up to date after the weights have changed."""

@@ -10,11 +10,15 @@ from rnnlm.model.feedforward import project, sum_into_gradient
 from rnnlm.model.layer import Backward, Layer, Phase, Window
 from rnnlm.model.parameters import Tensor
 
+BULK_ROWS = 128
+LARGEST_PROJECTED_TABLE = 2**25  # elements
+
 
 class Recurrent(Layer):
     keys = ("size", "weight_dropout")
     required_keys = ("size",)
     multiplies_input = True
+    input_table: str | None = None  # set by the graph: the tensor whose rows are the input, outside training
 
     @property
     def cell(self) -> Cell:
@@ -35,6 +39,17 @@ class Recurrent(Layer):
             f"{self.name}.weight_hh": Tensor((gates, self.size), spread),
         } | {name: Tensor((gates,), spread) for name in self.bias_names}
 
+    def _project(self, window: Window, x: Array) -> tuple[Array, Backward]:
+        """In bulk testing, a product with an embedding's row is looked up."""
+        name, gates = f"{self.name}.weight_ih", self.cell.gates * self.size
+        testing = window.phase is Phase.TEST and window.gradients is None
+        worthwhile = window.shape.rows >= BULK_ROWS and len(self.lexicon) * gates <= LARGEST_PROJECTED_TABLE
+        if not (self.input_table and testing and worthwhile):
+            return project(window, name, x)
+        rows = window.zeros(gates)
+        window.backend.gather(rows, window.weights.projected_table(self.input_table, name), window.words)
+        return rows, lambda d_rows: []
+
     def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
         backend, cell, name = window.backend, self.cell, f"{self.name}.weight_hh"
         gates = cell.gates * self.size
@@ -45,7 +60,7 @@ class Recurrent(Layer):
             drop = dropper(window, name, self.config.weight_dropout, rows, self.size)
             with backend.aside():
                 weight = drop(backend.zeros(gates, self.size, backend.operand_type), window.weights[name])
-        from_input, project_backward = project(window, f"{self.name}.weight_ih", inputs[0])
+        from_input, project_backward = self._project(window, inputs[0])
         for state in self.state_names:
             window.state[state] = backend.zeros(window.shape.lanes, self.size)
         recurrence = Recurrence(

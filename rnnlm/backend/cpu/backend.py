@@ -50,7 +50,7 @@ class CpuBackend(Backend):
         if learning:
             # Each chunk packs the weight twice and adds to its gradient, which takes many rows to repay.
             return min(3 * most, max(2 * products.BLOCK_DEPTH, cached))
-        return min(most, max(2 * products.BLOCK_ROWS, cached))
+        return min(most, max(5 * products.BLOCK_ROWS, cached))
 
     def new_program(self) -> Program:
         return CompiledProgram()

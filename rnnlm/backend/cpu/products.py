@@ -85,7 +85,9 @@ def _multiply(arguments: int, thread: int, threads: int, kind: int) -> None:
     if in_place and panels.address != 0 and c.rows * words <= 4 * BLOCK_ROWS * BLOCK_DEPTH:
         # A few rows stay in cache at any depth, and packed panels are then read from end to end.
         word_step = words
-    row_step = _even_step(end_row - first_row, BLOCK_ROWS, tile_rows(kind))
+    # A shallow block that needs no scratch can be taller, and B then comes from memory less often.
+    most_rows = max(BLOCK_ROWS, BLOCK_ROWS * BLOCK_DEPTH // word_step) if in_place else BLOCK_ROWS
+    row_step = _even_step(end_row - first_row, most_rows, tile_rows(kind))
     column_step = _even_step(end_column - first_column, BLOCK_COLUMNS, PANEL)
     for column in range(first_column, end_column, column_step):
         last_column = min(column + column_step, end_column)

@@ -16,6 +16,7 @@ from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
 
 Vec = Any
+LOG2_E = 1.4426950408889634
 LINE = 64  # bytes in a cache line
 FLOAT, INT, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(1)
 
@@ -68,7 +69,6 @@ def _with_arity(function: Callable[..., Any], count: int) -> Any:
         lambda a: function(a),
         lambda a, b: function(a, b),
         lambda a, b, c: function(a, b, c),
-        lambda a, b, c, d: function(a, b, c, d),
     ][count]
 
 
@@ -136,6 +136,10 @@ as_whole = primitive(WHOLES, REALS)(lambda builder, x: builder.bitcast(x, WHOLES
 as_real = primitive(REALS, WHOLES)(lambda builder, x: builder.bitcast(x, REALS.llvm))
 where = primitive(None, FLAGS, None, None)(lambda builder, condition, a, b: builder.select(condition, a, b))
 sqrt = primitive(REALS, REALS)(lambda builder, x: call(builder, f"llvm.sqrt.{_suffix(x.type)}", x.type, x))
+# LLVM does not fuse a product that is used twice.
+multiply_add = primitive(REALS, REALS, REALS, REALS)(
+    lambda builder, *x: call(builder, f"llvm.fmuladd.{_suffix(REALS.llvm)}", REALS.llvm, *x)
+)
 evens = primitive(REALS, REALS, REALS)(lambda builder, a, b: shuffle(builder, a, b, range(0, 2 * WIDTH, 2)))
 odds = primitive(REALS, REALS, REALS)(lambda builder, a, b: shuffle(builder, a, b, range(1, 2 * WIDTH, 2)))
 
@@ -264,16 +268,15 @@ def maximum(a: Vec, b: Vec) -> Vec:
 
 @helper
 def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
-    """(2^n, e^r - 1) with x = n ln 2 + r. For x up to 88; 2^n is 0 below -87.7."""
+    """(2^n, 2^f - 1) with e^x = 2^(n + f). For x up to 88; 2^n is 0 below -87.7."""
     x = maximum(real(-88.0), x)
     # Adding 1.5 * 2^23 rounds to a whole number and leaves it, plus the exponent's bias, in the low bits.
-    shifted = x * real(1.4426950408889634) + real(12582912.0 + 127)
-    n = shifted - real(12582912.0 + 127)
-    r = x - n * real(0.693359375) + n * real(2.12194440e-4)
-    series = real(1 / 6) + r * (
-        real(0.0416666667) + r * (real(1 / 120) + r * (real(1 / 720) + r * real(1 / 5040)))
-    )
-    return as_real(as_whole(shifted) << whole(23)), r + r * r * (real(0.5) + r * series)
+    shifted = multiply_add(x, real(LOG2_E), real(12582912.0 + 127))
+    f = multiply_add(x, real(LOG2_E), real(12582912.0 + 127) - shifted)
+    # The polynomial with the least relative error, 1e-8, for f within a half of zero.
+    high = real(0.00961823749) + f * (real(0.00133907356) + f * real(0.000154035127))
+    rest = f * (real(0.693147188) + f * (real(0.240226498) + f * (real(0.0555035743) + f * high)))
+    return as_real(as_whole(shifted) << whole(23)), rest
 
 
 @helper
