@@ -219,6 +219,11 @@ class Backend:
 
         self.launch("softmax", work)
 
+    def band_order(self, classes: Array, count: int) -> tuple[Array, Array]:
+        """Return the order of rows that suits `band_logits`, and its inverse. There are `count` classes."""
+        unchanged = self.array(np.arange(len(classes))[:, None], np.uint32)
+        return unchanged, unchanged
+
     def band_logits(self, logits: Array, x: Array, weight: Array, band: Array) -> None:
         """logits = x @ weight.T, at least within each row's band."""
         self.matmul(logits, x, weight.T)

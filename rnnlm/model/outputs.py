@@ -165,15 +165,30 @@ class ClassOutput(Output):
 
     def predict(self, window: Window, x: Array, loss_weights: Array | None) -> Array:
         backend = window.backend
-        bands = np.stack([self.starts[:-1], self.starts[1:]], axis=1)
-        classes, band, class_logprob = window.zeros(1, np.uint32), window.zeros(2, np.uint32), window.zeros(1)
-        backend.gather(classes, backend.array(self.class_of[:, None], np.uint32), window.targets)
-        backend.gather(band, backend.array(bands, np.uint32), classes)
+
+        def rows_of(table: Array, ids: Array) -> Array:
+            rows = window.zeros(table.shape[1], table.dtype)
+            backend.gather(rows, table, ids)
+            return rows
+
+        classes = rows_of(backend.array(self.class_of[:, None], np.uint32), window.targets)
+        class_logprob, word_logprob = window.zeros(1), window.zeros(1)
         d_x = _predict(window, x, self.class_names, classes, class_logprob, loss_weights)
-        d_x_within = _predict(window, x, self.names, window.targets, window.logprob, loss_weights, band)
-        backend.map(add, window.logprob, window.logprob, class_logprob)
+
+        order, inverse = backend.band_order(classes, len(self.starts) - 1)
+        bands = backend.array(np.stack([self.starts[:-1], self.starts[1:]], axis=1), np.uint32)
+        d_x_within = _predict(
+            window,
+            rows_of(x, order),
+            self.names,
+            rows_of(window.targets, order),
+            word_logprob,
+            None if loss_weights is None else rows_of(loss_weights, order),
+            rows_of(bands, rows_of(classes, order)),
+        )
+        backend.map(add, window.logprob, rows_of(word_logprob, inverse), class_logprob)
         if d_x is not None:
-            backend.map(add, d_x, d_x, d_x_within)
+            backend.map(add, d_x, d_x, rows_of(d_x_within, inverse))
         return d_x
 
     def distribution(self, window: Window, x: Array) -> Callable[[], np.ndarray]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnlm.backend.cpu.compiling import KernelFunction, compiled, helper
-from rnnlm.backend.cpu.simd import read_int64
+from rnnlm.backend.cpu.simd import read_int64, write_int64
 from rnnlm.backend.program import Array
 
 
@@ -26,6 +26,12 @@ def matrix(arguments: int, index: int) -> Matrix:
     return Matrix(
         read_int64(at), read_int64(at + 8), read_int64(at + 16), read_int64(at + 24), read_int64(at + 32)
     )
+
+
+@helper
+def set_matrix(arguments: int, index: int, m: Matrix) -> None:
+    for field in range(5):
+        write_int64(arguments + 40 * index + 8 * field, m[field])
 
 
 @helper

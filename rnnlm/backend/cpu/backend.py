@@ -1,13 +1,14 @@
 """The tuned CPU back end: each operation is one Numba kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from rnnlm.backend.cpu import machine, products, row_kernels
+from rnnlm.backend.cpu import bands, machine, products, row_kernels
 from rnnlm.backend.cpu.arguments import Work
+from rnnlm.backend.cpu.bands import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.compiling import KernelFunction
 from rnnlm.backend.cpu.elementwise import formula_kernel
 from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram
@@ -74,6 +75,10 @@ class CpuBackend(Backend):
         return Packed(b.T, panels)
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
+        self.launch("matmul", self._product(out, a, b, accumulate))
+
+    def _product(self, out: Array, a: Array, b: Any, accumulate: bool, by_rows: bool | None = None) -> Work:
+        """Threads share out the result as is cheapest, unless `by_rows` says how."""
         transposed, panels = (b.transposed, b.panels) if isinstance(b, Packed) else (b.T, None)
         height, width = out.shape
         threads = self._threads_for(max(height, 8) * transposed.size // 16)
@@ -87,10 +92,10 @@ class CpuBackend(Backend):
             return own_rows * own_columns + 10 * (own_rows + own_columns)
 
         down = min((down for down in range(1, threads + 1) if threads % down == 0), key=cost)
+        if by_rows is not None:
+            down = threads if by_rows else 1
         kernel = getattr(products, f"multiply_{self.precision}")
-        self.launch(
-            "matmul", Work.of(kernel, threads, out, a, transposed, panels, self._scratch, accumulate, down)
-        )
+        return Work.of(kernel, threads, out, a, transposed, panels, self._scratch, accumulate, down)
 
     def gather(self, out: Array, table: Array, ids: Array) -> None:
         self._start("gather", row_kernels.gather, out.size, out, table, ids)
@@ -103,8 +108,15 @@ class CpuBackend(Backend):
         arguments = job.logprob, job.logits, job.bias, job.targets, job.band, job.weights
         self._start("softmax", row_kernels.softmax, job.logits.size, *arguments)
 
+    def band_order(self, classes: Array, count: int) -> tuple[Array, Array]:
+        order, inverse, places = (
+            self.zeros(rows, 1, np.uint32) for rows in (len(classes), len(classes), count)
+        )
+        self._start("sort", bands.sort_rows, 1, order, inverse, classes, places)
+        return order, inverse
+
     def band_logits(self, logits: Array, x: Array, weight: Array, band: Array) -> None:
-        self._start("band logits", row_kernels.band_logits, 16 * x.size, logits, x, weight, band)
+        self._by_bands(band, (ROWS, WORDS, WHOLE), logits, x, weight.T)
 
     def logits_backward(
         self,
@@ -120,16 +132,18 @@ class CpuBackend(Backend):
         for gradient, adding in zip(gradients[1:], accumulate, strict=True):
             if not adding:
                 self.map(zero, gradient)
-        self._start(
-            "band backward",
-            row_kernels.band_backward,
-            16 * x.size,
-            *gradients,
-            job.gradient,
-            x,
-            weight,
-            job.band,
-        )
+        assert job.gradient is not None
+        (d_x, d_weight, d_bias), ones = gradients, self.array(np.ones((1, len(x))))
+        self._by_bands(job.band, (ROWS, WHOLE, WORDS), d_x, job.gradient, weight)
+        self._by_bands(job.band, (WORDS, WHOLE, ROWS), d_weight, job.gradient.T, x)
+        self._by_bands(job.band, (WHOLE, WORDS, ROWS), d_bias, ones, job.gradient)
+
+    def _by_bands(self, band: Array, axes: tuple[int, int, int], out: Array, a: Array, b: Array) -> None:
+        """a @ b within each band. `axes` are the height, width and depth. A sum over rows is added to out."""
+        whole = self._product(out, a, b, accumulate=axes[2] == ROWS, by_rows=axes[0] == WORDS)
+        copies = self.array(np.tile(whole.words.ravel(), (whole.threads, 1)), np.int64)
+        work = Work.of(bands.multiply_by_bands, whole.threads, whole.code, whole.words, copies, band, *axes)
+        self.launch("matmul by bands", replace(work, alive=(work.alive, whole)))
 
     def _kinds(self, inputs: Sequence[Array]) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
         assert all(x.shape[1] == 1 or x.strides[1] == 4 for x in inputs)

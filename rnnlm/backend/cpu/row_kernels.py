@@ -1,8 +1,9 @@
-"""Kernels that work row by row: gather, scatter, softmax, and the products of a softmax within bands."""
+"""Kernels that work row by row: gather, scatter and softmax."""
 
 import math
 
-from rnnlm.backend.cpu.arguments import Matrix, at, matrix, number, share
+from rnnlm.backend.cpu.arguments import at, matrix, number, share
+from rnnlm.backend.cpu.bands import row_band
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import WIDTH
 from rnnlm.backend.cpu.simd import (
@@ -31,18 +32,9 @@ def _clear(target: int, count: int) -> None:
 
 
 @helper
-def _add_scaled(target: int, source: int, scale: float, count: int) -> None:
+def _add(target: int, source: int, count: int) -> None:
     for k in range(0, count, WIDTH):
-        store(
-            target + 4 * k,
-            count - k,
-            load(target + 4 * k, count - k) + real(scale) * load(source + 4 * k, count - k),
-        )
-
-
-@helper
-def _band(band: Matrix, row: int) -> tuple[int, int]:
-    return read_int32(at(band, row, 0)) + 0, read_int32(at(band, row, 1)) + 0
+        store(target + 4 * k, count - k, load(target + 4 * k, count - k) + load(source + 4 * k, count - k))
 
 
 def gather(arguments: int, thread: int, threads: int) -> None:
@@ -62,7 +54,7 @@ def scatter(arguments: int, thread: int, threads: int) -> None:
             if word % threads != thread:
                 continue
             if adding:
-                _add_scaled(at(table, word, 0), at(rows, row, 0), 1.0, rows.columns)
+                _add(at(table, word, 0), at(rows, row, 0), rows.columns)
             else:
                 _clear(at(table, word, 0), rows.columns)
 
@@ -83,7 +75,7 @@ def softmax(arguments: int, thread: int, threads: int) -> None:
     targets, band, weights = matrix(arguments, 3), matrix(arguments, 4), matrix(arguments, 5)
     first_row, end_row = share(logprob.rows, 1, thread, threads)
     for row in range(first_row, end_row):
-        first, end = _band(band, row) if band.address else (0, all_logits.columns)
+        first, end = row_band(band, row) if band.address else (0, all_logits.columns)
         logits, bias, count = at(all_logits, row, first), at(all_bias, 0, first), end - first
         target = 4 * (read_int32(at(targets, row, 0)) - first)
         target_score = read_float(logits + target) + read_float(bias + target)
@@ -118,50 +110,3 @@ def softmax(arguments: int, thread: int, threads: int) -> None:
             store(logits + 4 * body, count - body, tail * scale)
             store(logits + 4 * (body + WIDTH), count - body - WIDTH, further * scale)
             write_float(logits + target, read_float(logits + target) - weight)
-
-
-def band_logits(arguments: int, thread: int, threads: int) -> None:
-    logits, x, weight, band = (
-        matrix(arguments, 0),
-        matrix(arguments, 1),
-        matrix(arguments, 2),
-        matrix(arguments, 3),
-    )
-    first_row, end_row = share(x.rows, 1, thread, threads)
-    for row in range(first_row, end_row):
-        first, end = _band(band, row)
-        for word in range(first, end, 2):
-            # Two words at once share each load of x, and hide each other's latency.
-            other = min(word + 1, end - 1)
-            a = b = real(0.0)
-            for k in range(0, x.columns, WIDTH):
-                values = load(at(x, row, 0) + 4 * k, x.columns - k)
-                a = a + values * load(at(weight, word, 0) + 4 * k, x.columns - k)
-                b = b + values * load(at(weight, other, 0) + 4 * k, x.columns - k)
-            write_float(at(logits, row, word), total(a))
-            write_float(at(logits, row, other), total(b))
-
-
-def band_backward(arguments: int, thread: int, threads: int) -> None:
-    """Writes d_x, and adds to d_weight and d_bias. A thread owns some rows, and some words, of the result."""
-    d_x, d_weight, d_bias, d_logits = (
-        matrix(arguments, 0),
-        matrix(arguments, 1),
-        matrix(arguments, 2),
-        matrix(arguments, 3),
-    )
-    x, weight, band = matrix(arguments, 4), matrix(arguments, 5), matrix(arguments, 6)
-    first_row, end_row = share(x.rows, 1, thread, threads)
-    for row in range(x.rows):
-        first, end = _band(band, row)
-        if first_row <= row < end_row:
-            _clear(at(d_x, row, 0), x.columns)
-            for word in range(first, end):
-                _add_scaled(
-                    at(d_x, row, 0), at(weight, word, 0), read_float(at(d_logits, row, word)), x.columns
-                )
-        for block in range(first // 16 + (thread - first // 16) % threads, (end + 15) // 16, threads):
-            for word in range(max(first, 16 * block), min(end, 16 * block + 16)):
-                slope = read_float(at(d_logits, row, word))
-                _add_scaled(at(d_weight, word, 0), at(x, row, 0), slope, x.columns)
-                write_float(at(d_bias, 0, word), read_float(at(d_bias, 0, word)) + slope)
