@@ -18,7 +18,7 @@ def row_band(band: Matrix, row: int) -> tuple[int, int]:
 
 
 def sort_rows(arguments: int, thread: int, threads: int) -> None:
-    """A stable counting sort, on one thread. Arguments: the order, its inverse, keys, a place for each key."""
+    """A stable counting sort, on one thread. Arguments: order, inverse, keys, a place for each key."""
     order, inverse, keys, places = (
         matrix(arguments, 0),
         matrix(arguments, 1),
