@@ -21,6 +21,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from peak import peak_flops
 from shapes import CASES, Case
 
 import rnnlm
@@ -125,6 +126,8 @@ class Contest:
         if job != "sample" and not math.isclose(results["rnnlm"], results[way], rel_tol=tolerance):
             sys.exit(f"the two sides disagree: {results['rnnlm']} and {results[way]}")
         figures = f"{ours:,.0f} | {best:,.0f} | {way} | {ours / best:.2f}"
+        if self.args.device == "cpu":
+            figures += f" | {ours * CASES[path.stem].flops_per_token / 3 / peak_flops():.0%}"
         return f"| {JOBS[job]} | {path.stem} | {precision} | {figures} |"
 
 
@@ -134,7 +137,9 @@ def main() -> None:
     )
     parser.add_argument("nbest", type=Path, help="n-best lists, `utt-N words`")
     parser.add_argument("text", type=Path, help="the text to evaluate")
-    parser.add_argument("--cases", nargs="+", choices=["small", "medium", "large"], default=["small"])
+    parser.add_argument(
+        "--cases", nargs="+", choices=["small", "medium", "large", "odd", "250k-words"], default=["small"]
+    )
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS])
     parser.add_argument("--precisions", nargs="+", choices=["float32", "bfloat16"], default=["float32"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -143,9 +148,9 @@ def main() -> None:
     hypotheses, text = read_nbest(args.nbest).sentences, [*filter(str.strip, read_lines(args.text))]
 
     contest = Contest(args)
-    print(
-        "| job | model | precision | rnnlm | PyTorch's best | its way | ratio |", "|---" * 7 + "|", sep="\n"
-    )
+    columns = ["job", "model", "precision", "rnnlm", "PyTorch's best", "its way", "ratio"]
+    columns += [f"share of {peak_flops() / 1e9:.0f} GFLOP/s"] if args.device == "cpu" else []
+    print(f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", sep="\n")
     with tempfile.TemporaryDirectory() as directory:
         for name in args.cases:
             path = Path(directory, f"{name}.safetensors")

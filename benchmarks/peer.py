@@ -5,6 +5,7 @@ recurrence, which itself cannot be compiled), "+compile-update" and "+graph" (on
 is already on the device, and float16 is spared its loss scaling: both favour the peer.
 """
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,10 @@ class Model(nn.Module):
         super().__init__()
         self.case = case
         self.embedding = nn.Embedding(case.vocabulary, case.embedding)
-        kind = {"lstm": nn.LSTM, "gru": nn.GRU, "tanh": nn.RNN}[case.cell]
+        kind = {
+            "lstm": nn.LSTM,
+            "gru": nn.GRU,
+        }.get(case.cell, functools.partial(nn.RNN, nonlinearity=case.cell))
         if case.awd:
             sizes = itertools.pairwise((case.embedding, *case.hidden))
             self.stacks = nn.ModuleList(kind(x, size) for x, size in sizes)
@@ -31,7 +35,7 @@ class Model(nn.Module):
             # One module for all the layers lets cuDNN overlap them.
             layers = len(case.hidden)
             self.stacks = nn.ModuleList(
-                [kind(case.embedding, case.hidden[0], layers, dropout=case.dropout * (layers > 1))]
+                [kind(case.embedding, case.hidden[0], num_layers=layers, dropout=case.dropout * (layers > 1))]
             )
         self.output = nn.Linear(case.hidden[-1], case.vocabulary)
         for weight in self.parameters():

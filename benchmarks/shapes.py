@@ -43,6 +43,7 @@ CASES = {
     "250k-words": Case(256, (256,), 20, vocabulary=250_000),
     "gru-adamw": Case(300, (300, 300), 30, 0.3, batch_size=32, cell="gru", optimizer="adamw"),
     "tanh": Case(200, (400,), 20, batch_size=32, cell="tanh"),
+    "relu": Case(77, (155, 155), 25, 0.1, batch_size=7, cell="relu", vocabulary=4000),
 }
 
 CLIP = 0.25

@@ -11,7 +11,6 @@ import functools
 import itertools
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import time
@@ -131,7 +130,8 @@ def steps_per_second(mode: str, seconds: float) -> float:
 
 
 def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # Unlike ru_maxrss, this does not start from the parent's.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def peer_modes(case: Case, device: str, precisions: list[str]) -> list[list[str]]:
@@ -152,7 +152,7 @@ class Contest:
     def __init__(self, name: str, args: argparse.Namespace) -> None:
         self.name, self.case, self.args = name, CASES[name], args
         self.pools, self.ready = {}, []
-        self.ours = self._enter(prepare_rnnlm, [args.precision])
+        self.ours = {mode: self._enter(prepare_rnnlm, [mode]) for mode in args.precisions.split(",")}
         # These settings make PyTorch faster on a CPU: they stop malloc returning its buffers at each step.
         os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_="4000000000")
         for modes in peer_modes(self.case, args.device, args.peer_precisions.split(",")):
@@ -169,23 +169,36 @@ class Contest:
     def _speed(self, pool: ProcessPoolExecutor, mode: str) -> float:
         return self.case.tokens * pool.submit(steps_per_second, mode, self.args.seconds).result()
 
-    def row(self) -> str:
+    def rows(self) -> list[str]:
+        """One for each of our precisions."""
         first = {mode: self._speed(pool, mode) for mode, pool in self.pools.items()}
         print(self.name, {mode: round(speed) for mode, speed in first.items()}, file=sys.stderr)
-        finalists = sorted(first, key=first.__getitem__)[-2:]
-        entries = [(self.ours, self.args.precision)] + [(self.pools[mode], mode) for mode in finalists]
+        ranked = sorted(first, key=first.__getitem__)
+        # Our float32 meets PyTorch's float32, and our other precisions meet its best.
+        rivals = {
+            own: [mode for mode in ranked if own != "float32" or mode.startswith("float32")][-2:]
+            for own in self.ours
+        }
+        entries = [(pool, own) for own, pool in self.ours.items()]
+        entries += [(self.pools[mode], mode) for mode in ranked if any(mode in x for x in rivals.values())]
         rounds = [[self._speed(*entry) for entry in entries] for _ in range(self.args.rounds)]
-        ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
-        best, mode = max(zip(theirs, finalists, strict=True))
-        row = f"| {self.name} | {ours:,.0f} | {best:,.0f} | {mode} | {ours / best:.2f} "
-        row += f"| {first.get('float32', 0):,.0f} | {ours * self.case.flops_per_token / 1e9:,.0f} |"
-        if self.args.device == "cpu":
-            ran = [pool for mode, pool in self.pools.items() if first[mode]]
-            peaks = [pool.submit(peak_megabytes).result() for pool in (self.ours, *ran)]
-            row += f" {peaks[0]:,.0f} / {min(peaks[1:]):,.0f} |"
-        for pool in {self.ours, *self.pools.values()}:
+        speeds = dict(zip(entries, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+        rows = []
+        for own, pool in self.ours.items():
+            ours = speeds[pool, own]
+            best, mode = max((speeds[self.pools[mode], mode], mode) for mode in rivals[own])
+            cells = [self.name, own, f"{ours:,.0f}", f"{best:,.0f}", mode, f"{ours / best:.2f}"]
+            flops = ours * self.case.flops_per_token
+            if self.args.device == "cpu":
+                ran = [pool for mode, pool in self.pools.items() if first[mode]]
+                peaks = [pool.submit(peak_megabytes).result() for pool in (pool, *ran)]
+                cells += [f"{flops / self.args.peak:.0%}", f"{peaks[0]:,.0f} / {min(peaks[1:]):,.0f}"]
+            else:
+                cells += [f"{first.get('float32', 0):,.0f}", f"{flops / 1e9:,.0f}"]
+            rows.append(f"| {' | '.join(cells)} |")
+        for pool in {*self.ours.values(), *self.pools.values()}:
             pool.shutdown(wait=self.args.device == "cpu")
-        return row
+        return rows
 
 
 def main() -> None:
@@ -194,7 +207,7 @@ def main() -> None:
     )
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--precision", default="auto", help="rnnlm's")
+    parser.add_argument("--precisions", default="auto", help="rnnlm's, with commas")
     parser.add_argument("--peer-precisions", help="default: all that the device has")
     parser.add_argument("--text", type=Path, default=ROOT / "data/ptb/ptb.train.txt")
     parser.add_argument("--seconds", type=float, help="for each timing")
@@ -203,6 +216,10 @@ def main() -> None:
     on_gpu = args.device == "cuda"
     args.peer_precisions = args.peer_precisions or ("tf32,float16,bfloat16" if on_gpu else "float32,bfloat16")
     args.seconds = args.seconds or (0.1 if on_gpu else 2.0)
+    if not on_gpu:
+        from peak import peak_flops
+
+        args.peak = peak_flops()
     contests = (Contest(name, args) for name in args.cases)
     if on_gpu:
         # Compiling takes most of the time and hardly any of the GPU, so all contenders warm up at once.
@@ -213,10 +230,13 @@ def main() -> None:
     rows, names = [], {}
     for contest in contests:
         names |= dict.fromkeys(future.result() for future in contest.ready)
-        rows.append(contest.row())
-        print(rows[-1], file=sys.stderr)
-    columns = ["case", "rnnlm", "PyTorch's best", "its mode", "ratio", "eager float32", "rnnlm GFLOP/s"]
-    columns += [] if on_gpu else ["peak MB, rnnlm / PyTorch's least"]
+        rows += (own_rows := contest.rows())
+        print(*own_rows, sep="\n", file=sys.stderr)
+    columns = ["case", "precision", "rnnlm", "PyTorch's best", "its mode", "ratio"]
+    if on_gpu:
+        columns += ["eager float32", "rnnlm GFLOP/s"]
+    else:
+        columns += [f"share of {args.peak / 1e9:.0f} GFLOP/s", "peak MB, rnnlm / PyTorch's least"]
     print(f"Tokens per second: {'; '.join(names)}\n")
     print(f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", *rows, sep="\n")
 

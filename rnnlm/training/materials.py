@@ -112,6 +112,6 @@ class Texts:
         text = tokenize(files, self._vocabulary, self._config.data.blank_lines)
         logger.info(
             f"{role} text: {text.sentences:,} sentences, {text.tokens:,} tokens, "
-            f"{text.oovs:,} OOVs ({text.oovs / text.tokens:.2%})"
+            f"{text.oovs:,} OOVs ({text.oovs / max(text.tokens - text.sentences, 1):.2%})"
         )
         return text
