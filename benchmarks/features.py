@@ -193,10 +193,9 @@ def main() -> None:
         )
         Path("line.txt").write_text(everything[0])
         line = ["eval", "--model", "softmax", "--device", "cpu", "line.txt"]
+        cached, uncached = command_seconds(line), command_seconds(line, RNNLM_CACHE_DIR="empty")
         print(f"\nStart-up: --help {command_seconds(['--help']):.2f} s; eval of one line", end=" ")
-        print(
-            f"{command_seconds(line):.2f} s, and {command_seconds(line, RNNLM_CACHE_DIR='empty'):.0f} s uncached"
-        )
+        print(f"{cached:.2f} s, and {uncached:.0f} s with no kernels cached")
 
 
 if __name__ == "__main__":

@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from pathlib import Path
 
-    from rnnlm.config import Config, Precision
+    from rnnlm.config import Config
     from rnnlm.inference.arpa import ArpaModel
     from rnnlm.inference.dynamic import Dynamic
     from rnnlm.inference.evaluation import Evaluation
     from rnnlm.inference.model import Model
     from rnnlm.inference.prediction import State
     from rnnlm.inference.scoring import Score
+    from rnnlm.precision import Precision
     from rnnlm.trainer import EpochResult
 
 __version__ = "0.1.0"

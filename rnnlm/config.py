@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field, structs
 
+from rnnlm.precision import Precision
+
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Natural = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
@@ -14,8 +16,9 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Mode = Literal["sentence", "stream"]
 BlankLines = Literal["skip", "keep"]
 Unit = Literal["word", "char", "sentencepiece"]
-Precision = Literal["auto", "float32", "bfloat16", "int16"]
-CellName = Literal["lstm", "gru", "tanh", "relu", "sigmoid"]
+GatedCellName = Literal["lstm", "gru"]
+ElmanCellName = Literal["tanh", "relu", "sigmoid"]
+CellName = Literal[GatedCellName, ElmanCellName]
 OutputName = Literal["softmax", "class", "sampled"]
 PlainLayerName = Literal["embedding", "linear", "dropout", "concat", "add", "layer_norm", "penalty"]
 

@@ -1,18 +1,17 @@
 """From a TOML file or a recipe, and --set, to a resolved Config, and back."""
 
 import difflib
-import glob
 import os
 import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import tomli_w
 
-from rnnlm.config import Config, DataConfig, LayerConfig, ModelConfig, TrainConfig
+from rnnlm.config import Config, DataConfig, ElmanCellName, LayerConfig, ModelConfig, TrainConfig
 from rnnlm.errors import InputError
 
 RECIPES = Path(__file__).parent / "recipes"
@@ -26,7 +25,6 @@ OPTIMIZER_DEFAULTS = {
     ("sgd", "elman"): (2.0, 0.25, 0.0),
 }
 _OPTIMIZER_KEYS = ("train.lrate", "train.clip", "train.weight_decay")
-_ELMAN_CELLS = ("tanh", "relu", "sigmoid")
 
 _SECTIONS: dict[str, type[msgspec.Struct]] = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
 _FIELDS = {
@@ -104,48 +102,6 @@ def config_to_toml(config: Config) -> str:
         values[key] = _escape(values[key])
     values["out"] = "."
     return tomli_w.dumps(_nest({key: value for key, value in values.items() if value is not None}))
-
-
-def data_path(config: Config, name: str) -> Path:
-    return Path(config.data.dir, name)
-
-
-def training_files(config: Config) -> list[Path]:
-    """The files of data.train in the order given, with each glob's matches sorted."""
-    train = config.data.train
-    files = []
-    for name in [train] if isinstance(train, str) else train:
-        # A name that exists is meant as it stands, whatever characters it holds.
-        exists = os.path.exists(data_path(config, name))  # noqa: PTH110
-        matches = [name] if exists else sorted(glob.glob(name, root_dir=config.data.dir, recursive=True))  # noqa: PTH207
-        paths = [data_path(config, match) for match in matches]
-        paths = [path for path in paths if exists or not path.is_dir()]
-        if not paths:
-            raise _missing_data(config, "data.train", name)
-        files += paths
-    return files
-
-
-def require_data(config: Config) -> None:
-    """Fail now, rather than after hours of training, if a file of the run is missing."""
-    for path in training_files(config):
-        if not path.is_file():
-            raise InputError(f"data.train: {path} must be a file, not a directory or a pipe")
-    for key in ("valid", "test", "vocab", "class_file"):
-        name = getattr(config.data, key)
-        if name is not None and not data_path(config, name).exists():
-            raise _missing_data(config, f"data.{key}", name)
-        if name is not None and data_path(config, name).is_dir():
-            raise InputError(f"data.{key}: {data_path(config, name)} is a directory")
-
-
-def _missing_data(config: Config, key: str, name: str) -> InputError:
-    path = data_path(config, name)
-    message = f"{key}: there is no file {path}"
-    if re.fullmatch(r"ptb\.(train|valid|test)\.txt", path.name):
-        where = "" if path.parent == Path("data/ptb").resolve() else f" {path.parent}"
-        message += f"; `rnnlm data ptb{where}` gets the Penn Treebank"
-    return InputError(message)
 
 
 def _locate(source: str | Path) -> tuple[Path, Path]:
@@ -318,7 +274,9 @@ def _read_run_config(path: Path) -> Values:
 def _optimizer_and_cell(values: Values) -> tuple[str, str]:
     layers = values["model.layers"]
     cells = [layer["type"] for layer in layers] if layers else [values["model.cell"]]
-    return values["train.optimizer"], "elman" if any(cell in _ELMAN_CELLS for cell in cells) else "gated"
+    return values["train.optimizer"], "elman" if any(
+        cell in get_args(ElmanCellName) for cell in cells
+    ) else "gated"
 
 
 def _as_toml(value: Any) -> Any:

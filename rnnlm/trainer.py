@@ -8,11 +8,11 @@ from time import perf_counter
 
 from rnnlm.backend import open_backend
 from rnnlm.config import Config
-from rnnlm.config_file import data_path
 from rnnlm.corpus.reader import Batch
+from rnnlm.data_files import data_path
 from rnnlm.errors import RnnlmError
 from rnnlm.model.file import SavedModel
-from rnnlm.training.perplexity import perplexity
+from rnnlm.model.perplexity import perplexity
 from rnnlm.training.progress import EpochResult
 from rnnlm.training.reporter import log_epoch_time, log_profile
 from rnnlm.training.run import Run, open_run
@@ -61,22 +61,16 @@ def _run_epoch(run: Run, batches: Iterator[Batch]) -> EpochResult:
     if averaging and not learner.averaged_steps:
         logger.info(f"Averaging the weights from epoch {progress.epoch} on")
 
-    started = perf_counter() - progress.train_seconds
     with reporter.training_pass():
         while progress.tokens < run.epoch_tokens:
-            asked = perf_counter()
-            planes, tokens = next(batches)
-            now = perf_counter()
-            reporter.reading_seconds += now - asked
+            planes, tokens = reporter.read(batches)
             learner.step(planes, tokens, rate_at(progress.tokens) * warm_up(train, learner.steps), averaging)
             progress.tokens += tokens
             # A step does not wait for the device, but a tally does, so it is seldom taken.
-            if workers.any(now >= keeper.next_look or progress.tokens >= reporter.next_line):
+            if workers.any(keeper.is_due() or reporter.is_due()):
                 reporter.report(*_tally(run))
-                progress.train_seconds = perf_counter() - started
                 keeper.look()
-    train_ppl = perplexity(*_tally(run))
-    progress.train_seconds = perf_counter() - started
+        train_ppl = perplexity(*_tally(run))
 
     # Every worker takes the leader's figure, so that none can follow another schedule.
     validation = workers.gather(run.validator.validate(learner.current_model(), keeper.stop_if_asked))[0]
@@ -89,7 +83,7 @@ def _run_epoch(run: Run, batches: Iterator[Batch]) -> EpochResult:
         train_tokens=progress.tokens,
         val_tokens=validation.tokens,
         train_seconds=progress.train_seconds,
-        seconds=perf_counter() - started,
+        seconds=reporter.epoch_seconds(),
     )
 
 

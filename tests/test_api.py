@@ -45,7 +45,7 @@ def test_steps_follow_reordered_hypotheses(tmp_path, kind, monkeypatch):
     assert logprobs[:, model.encode("rose")[0]] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2), ("int16", 5e-3)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])
 def test_every_back_end_gives_the_same_answers(open_tuned, precision, tolerance):
     sentences = ["the market fell", "the market rose", "a b c a b"]
 

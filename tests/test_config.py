@@ -7,12 +7,10 @@ import pytest
 from rnnlm import config_file
 from rnnlm.config_file import (
     config_to_toml,
-    data_path,
     load_config,
     recipe_names,
-    require_data,
-    training_files,
 )
+from rnnlm.data_files import data_path, require_data, training_files
 from rnnlm.errors import InputError
 
 MINIMAL = '[data]\ntrain = "train.txt"\nvalid = "valid.txt"\n'

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 from networks import MODELS, PRODUCT_SIZES, assert_close, every_product, make_graph, train_briefly
+from tiny_models import save_tiny_model
 
+import rnnlm
 from rnnlm.backend.cpu.backend import CpuBackend
 from rnnlm.backend.cuda.backend import CudaBackend
 from rnnlm.backend.plain import Backend
@@ -75,3 +77,12 @@ def test_the_number_of_threads_changes_nothing():
 def test_a_gpu_refuses_int16(emulated):
     with pytest.raises(RnnlmError, match="no int16 products"):
         CudaBackend(emulated, "int16")
+
+
+@pytest.mark.parametrize("kind", ["lstm", "sigmoid"])
+def test_a_model_scores_nearly_as_in_float32(tmp_path, kind):
+    path, lines = save_tiny_model(tmp_path, kind, "stream"), ["the market fell", "the market rose", "a b c"]
+    models = (rnnlm.load(path, device="cpu", precision=precision) for precision in ("int16", "float32"))
+    actual, expected = ([*model.score(lines), model.perplexity(lines).logprob] for model in models)
+    assert actual != expected
+    assert actual == pytest.approx(expected, rel=2e-4)

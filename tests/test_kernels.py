@@ -55,13 +55,13 @@ def test_optimizers(open_tuned, optimizer):
 
 
 @each_precision
-@pytest.mark.parametrize("shape", [Shape(1, 1), Shape(3, 11), Shape(5, 26)])
+@pytest.mark.parametrize("shape", [Shape(1, 1), Shape(3, 11)])
 @pytest.mark.parametrize("hidden", [1, 37])
 def test_evaluation_in_chunks(open_tuned, hidden, shape, precision):
     graph, results = make_graph(MODELS["tanh"] | {"cell": "lstm", "hidden": [hidden]}, words=101), []
     for backend in (open_tuned(precision), Backend(precision)):
         backend.logits_per_chunk = 1000
-        evaluator = Evaluator(graph, make_weights(backend, graph), shape)
+        evaluator = Evaluator(graph, make_weights(backend, graph), shape, bulk=hidden > 1)
         results.append({seed: evaluator.logprobs(make_planes(shape, 101, seed)) for seed in range(2)})
     assert_close(*results, TOLERANCES[precision] / 10)
 

@@ -8,9 +8,11 @@ from networks import MODELS, SMALL, layer, make_graph, make_planes, make_weights
 from rnnlm.backend.plain import Backend
 from rnnlm.config import Config
 from rnnlm.errors import InputError
+from rnnlm.model.evaluator import Evaluator
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.network import Network
+from rnnlm.model.parameters import initial_values
 from rnnlm.training.materials import Blueprint
 
 EMBEDDING, OUTPUT = layer("e", "embedding", "words", size=4), layer("out", "softmax", "x")
@@ -40,6 +42,17 @@ EMBEDDING, OUTPUT = layer("e", "embedding", "words", size=4), layer("out", "soft
 def test_a_bad_graph_is_refused(layers, message):
     with pytest.raises(InputError, match=message):
         make_graph({"layers": layers})
+
+
+def test_a_looked_up_product_follows_the_weights():
+    graph, shape = make_graph(MODELS["lstm"]), Shape(4, 3)
+    weights, planes = make_weights(Backend("float64"), graph), make_planes(shape, 23)
+    multiplying, looking_up = (Evaluator(graph, weights, shape, bulk=bulk) for bulk in (False, True))
+    products = [sum(x.name == "matmul" for x in each.program.launches) for each in (multiplying, looking_up)]
+    assert products[1] == products[0] - 1
+    for seed in range(2):
+        weights.upload(initial_values(graph.tensors, seed))
+        np.testing.assert_allclose(looking_up.logprobs(planes), multiplying.logprobs(planes), rtol=1e-12)
 
 
 def test_tensors_are_named_and_shaped_as_in_pytorch():

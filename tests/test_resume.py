@@ -142,6 +142,15 @@ def test_what_may_change(project, monkeypatch):
     project.assert_same_run("moved", "unbroken")
 
 
+def test_a_run_continues_exactly_in_int16_and_may_change_its_precision(project):
+    for epochs in (1, 2):
+        project.train("run", "precision=int16", f"train.epochs={epochs}")
+    project.train("unbroken", "precision=int16", "train.epochs=2")
+    project.assert_same_run("run", "unbroken")
+    project.train("run", "precision=float32", "train.epochs=3")
+    assert len(project.metrics("run")) == 3
+
+
 def test_what_may_not_change(project):
     (project.path / "words").write_text("w1\nw2\nw3\n")
     keys = "data.vocab=words", "train.schedule=linear", "train.epochs=2"

@@ -12,10 +12,10 @@ from runs import DATA, Project, generate_text
 from rnnlm.config_file import load_config
 from rnnlm.errors import InputError, RnnlmError
 from rnnlm.model.file import SavedModel
+from rnnlm.model.perplexity import perplexity
 from rnnlm.trainer import train
 from rnnlm.training.learner import Learner
 from rnnlm.training.memory import cgroup_limits
-from rnnlm.training.perplexity import perplexity
 from rnnlm.training.writer import Writer
 
 
@@ -159,7 +159,7 @@ def test_the_log(project, caplog):
         project.train("run", "train.log_words=400", "train.epochs=1", profile=True)
     timers = r"words: log probability per word -\d\.\d+, [\d,]+ words/s; reading .* s, network .* s, updating"
     assert len(re.findall(timers, caplog.text)) == count_tokens(project.path / "train.txt") // 400
-    for expected in ("precision: float32", "1 OOVs (25.00%)", "epoch 1 took", "Total time", "operation"):
+    for expected in ("precision: float32", "1 OOVs (33.33%)", "epoch 1 took", "Total time", "operation"):
         assert expected in caplog.text
 
 

@@ -4,6 +4,7 @@ import logging
 
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import InputError, RnnlmError
+from rnnlm.precision import PRECISIONS
 
 log = logging.getLogger("rnnlm")
 
@@ -15,8 +16,8 @@ def open_backend(
     kind, colon, number = device.partition(":")
     if device not in ("auto", "cpu") and (kind != "cuda" or (colon and not number.isdecimal())):
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
-    if precision not in ("auto", "float32", "bfloat16", "int16"):
-        raise InputError(f"precision must be auto, float32, bfloat16 or int16, not {precision!r}")
+    if precision not in PRECISIONS:
+        raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if device != "cpu":
         from rnnlm.backend.cuda import has_nvidia_gpu, open_gpu
 

@@ -15,6 +15,8 @@ from rnnlm.backend import recurrence
 from rnnlm.backend.formula import Formula, as_tuple, same
 from rnnlm.backend.program import Array, Launch, Program
 
+Reorder = Callable[[Array], Array]
+
 
 @dataclass(frozen=True)
 class Softmax:
@@ -189,6 +191,12 @@ class Backend:
         """out[n] = table[ids[n]], of one type."""
         self._store("gather", out, lambda: table[ids[:, 0]], accumulate=False)
 
+    def take(self, table: Array, ids: Array) -> Array:
+        """Return a new array that `gather` fills."""
+        rows = self.zeros(len(ids), table.shape[1], table.dtype)
+        self.gather(rows, table, ids)
+        return rows
+
     def scatter(self, table: Array, ids: Array, rows: Array, accumulate: bool = False) -> None:
         """table[id] = the sum of the rows with that id. The table's other rows are left alone."""
 
@@ -219,10 +227,9 @@ class Backend:
 
         self.launch("softmax", work)
 
-    def band_order(self, classes: Array, count: int) -> tuple[Array, Array]:
-        """Return the order of rows that suits `band_logits`, and its inverse. There are `count` classes."""
-        unchanged = self.array(np.arange(len(classes))[:, None], np.uint32)
-        return unchanged, unchanged
+    def band_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
+        """How to put rows in the order that suits `band_logits`, and back. There are `count` classes."""
+        return same, same
 
     def band_logits(self, logits: Array, x: Array, weight: Array, band: Array) -> None:
         """logits = x @ weight.T, at least within each row's band."""

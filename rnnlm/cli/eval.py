@@ -88,7 +88,8 @@ def _from_config(
     source: str, overrides: tuple[str, ...], texts: tuple[str, ...], device: dict[str, Any]
 ) -> tuple[Path, tuple[str, ...]]:
     """The run's directory and the texts. The run's device and threads stand in for those not given."""
-    from rnnlm.config_file import data_path, load_config
+    from rnnlm.config_file import load_config
+    from rnnlm.data_files import data_path
 
     config = load_config(source, overrides)
     device.update({name: getattr(config, name) for name in ("device", "threads") if not was_given(name)})

@@ -9,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from rnnlm.inference import defaults
+from rnnlm.precision import PRECISIONS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path, readable=False)
@@ -33,7 +34,7 @@ device_options = _together(
     click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N."),
     click.option(
         "--precision",
-        type=click.Choice(["float32", "bfloat16", "int16", "auto"]),
+        type=click.Choice(PRECISIONS),
         default="float32",
         show_default=True,
     ),

@@ -17,11 +17,11 @@ from rnnlm.errors import InputError, RnnlmError
 from rnnlm.inference.arpa import ArpaModel
 from rnnlm.inference.dynamic import Dynamic, DynamicEvaluator
 from rnnlm.inference.mixing import best_weight, mix
-from rnnlm.model.evaluator import Evaluator
+from rnnlm.model.evaluator import text_evaluator
+from rnnlm.model.exact import exact_perplexity
 from rnnlm.model.file import SavedModel
 from rnnlm.model.parameters import Weights
-from rnnlm.training.perplexity import Perplexity, evaluation_shape, measure, perplexity
-from rnnlm.training.unbroken import exact_perplexity
+from rnnlm.model.perplexity import Perplexity, evaluation_shape, measure, perplexity
 
 # A file's path, "-" for standard input, or the sentences themselves.
 Text = str | Path | Iterable[str]
@@ -76,8 +76,8 @@ def evaluate(
             learning = DynamicEvaluator(saved, weights.backend, dynamic)
             shape, logprobs = learning.shape, learning.logprobs
         else:
-            shape = evaluation_shape(tokens, 1)
-            logprobs = Evaluator(saved.graph, weights, shape).logprobs
+            shape = evaluation_shape(tokens)
+            logprobs = text_evaluator(saved.graph, weights, shape, tokens.tokens).logprobs
         recorder = _Recorder(logprobs)
         measured = measure(logprobs if arpa is None else recorder, tokens, vocabulary, mode, shape, name)
     if not math.isfinite(measured.logprob):

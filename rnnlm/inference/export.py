@@ -95,6 +95,8 @@ class _Builder:
         return self._node("Add", product, self._tensor(bias)) if bias in self._saved.tensors else product
 
     def _recurrent(self, layer: Recurrent, x: str) -> str:
+        if layer.config.type not in _CELLS:
+            raise InputError(f"layer '{layer.name}': ONNX has no operator for a {layer.config.type} cell")
         operator, order, attributes = _CELLS[layer.config.type]
 
         def reordered(name: str) -> np.ndarray:

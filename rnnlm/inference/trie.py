@@ -32,9 +32,13 @@ BUSY_ROWS = 64
 class _Window:
     """A network whose lanes take their states from the pool and put them back."""
 
-    def __init__(self, graph: Graph, weights: Weights, shape: Shape, pool: dict[str, Array]) -> None:
+    def __init__(
+        self, graph: Graph, weights: Weights, shape: Shape, pool: dict[str, Array], bulk: bool
+    ) -> None:
         backend, slots = weights.backend, ((shape.lanes, 1), np.uint32)
-        self.network = Network(graph, weights, Phase.TEST, shape, extra_fields={"from": slots, "to": slots})
+        self.network = Network(
+            graph, weights, Phase.TEST, shape, extra_fields={"from": slots, "to": slots}, bulk=bulk
+        )
         states, fed = self.network.window.state, self.network.feed.device
         with backend.record() as self._advance:
             self.network.record_loss()
@@ -76,12 +80,18 @@ class TrieScorer:
             graph.output, ClassOutput
         )
         pool: dict[str, Array] = {}
-        self._window = functools.cache(lambda shape: _Window(graph, weights, shape, pool))
+        self._bulk = False
+        self._window = functools.cache(lambda shape: _Window(graph, weights, shape, pool, self._bulk))
+        self._graph, self._tokens_seen = graph, 0
         # Under a large vocabulary, fewer rows keep the windows' logits small.
         self._most_rows = max(BUSY_ROWS, weights.backend.logits_per_chunk // 2 // graph.output.size)
 
     def logprobs(self, sentences: Sequence[bytes]) -> dict[bytes, np.ndarray]:
         """ln P of each token of some distinct sentences, each given as its int32 ids, </s> last."""
+        self._tokens_seen += sum(map(len, sentences)) // 4
+        if not self._bulk and self._graph.is_bulk(self._tokens_seen):
+            self._bulk = True
+            self._window.cache_clear()
         ordered = sorted(sentences)
         scores: list[np.ndarray] = []
         for first in range(0, len(ordered), SLOTS):

@@ -12,8 +12,10 @@ from rnnlm.model.parameters import Weights
 class Evaluator:
     """Scores windows of one shape, carrying the state from each to the next."""
 
-    def __init__(self, graph: Graph, weights: Weights, shape: Shape, phase: Phase = Phase.TEST) -> None:
-        self.network = Network(graph, weights, phase, shape)
+    def __init__(
+        self, graph: Graph, weights: Weights, shape: Shape, phase: Phase = Phase.TEST, bulk: bool = False
+    ) -> None:
+        self.network = Network(graph, weights, phase, shape, bulk=bulk)
         with weights.backend.record() as self.program:
             self.network.record_loss()
 
@@ -34,14 +36,24 @@ class Evaluator:
 
     def verify(self) -> None:
         """Check this model's kernels against the plain path, where the back end asks for that."""
-        graph, shape = self.network.graph, trial_shape(self.network.window.shape)
+        graph, window = self.network.graph, self.network.window
+        shape = trial_shape(window.shape)
 
         def one_window(backend: Backend) -> dict[str, np.ndarray]:
             weights = Weights(backend, graph.tensors)
             weights.upload(trial_values(graph))
-            trial = Evaluator(graph, weights, shape)
+            trial = Evaluator(graph, weights, shape, bulk=window.bulk)
             logprobs = trial.logprobs(trial_planes(shape, graph.output.size))
             states = {name: backend.download(state) for name, state in trial.network.window.state.items()}
             return states | {"the log probability": logprobs}
 
-        self.network.window.backend.verify((graph.configs, graph.output.size, shape), one_window)
+        window.backend.verify((graph.configs, graph.output.size, shape, window.bulk), one_window)
+
+
+def text_evaluator(
+    graph: Graph, weights: Weights, shape: Shape, tokens: int, phase: Phase = Phase.TEST
+) -> Evaluator:
+    """A verified evaluator for a text of this many tokens."""
+    evaluator = Evaluator(graph, weights, shape, phase, graph.is_bulk(tokens))
+    evaluator.verify()
+    return evaluator

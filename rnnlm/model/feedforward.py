@@ -26,8 +26,7 @@ class Embedding(Layer):
 
     def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
         name = f"{self.name}.weight"
-        output = window.zeros(self.size)
-        window.backend.gather(output, window.weights[name], window.words)
+        output = window.backend.take(window.weights[name], window.words)
         dropping = window.phase is Phase.TRAIN and self.config.word_dropout > 0
         if dropping:
             drop = dropper(window, self.name, self.config.word_dropout, window.words, 1)

@@ -106,6 +106,10 @@ class Graph:
     def parameter_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
 
+    def is_bulk(self, tokens: int) -> bool:
+        """Whether scoring this many tokens repays working something out for every word."""
+        return tokens > 2 * self.output.size
+
     def starting_tensors(self, init_range: float | None, unigram: bool = True) -> dict[str, Tensor]:
         """The tensors, all but layer norm's drawn from ±init_range when that is given.
 

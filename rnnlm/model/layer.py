@@ -57,6 +57,7 @@ class Window:
     keep: Array  # [N, 1]: 0 where the state is reset before the step
     mask: Array  # [N, 1]: 0 on padding
     logprob: Array  # [N, 1], out: ln P(target)
+    bulk: bool  # fixed weights will score so much text that a table for the whole vocabulary pays
     state: dict[str, Array] = field(default_factory=dict)  # [B, size] each, carried from window to window
     values: dict[str, Array] = field(default_factory=dict)  # each layer's output
 

@@ -29,6 +29,7 @@ class Network:
         shape: Shape,
         gradients: Gradients | None = None,
         extra_fields: Fields | None = None,
+        bulk: bool = False,
     ) -> None:
         self.graph = graph
         backend = weights.backend
@@ -48,6 +49,7 @@ class Network:
             keep=planes[KEEP],
             mask=planes[MASK],
             logprob=backend.zeros(shape.rows, 1),
+            bulk=bulk,
         )
 
     def draw(self, seed: int, step: int) -> None:

@@ -165,30 +165,20 @@ class ClassOutput(Output):
 
     def predict(self, window: Window, x: Array, loss_weights: Array | None) -> Array:
         backend = window.backend
-
-        def rows_of(table: Array, ids: Array) -> Array:
-            rows = window.zeros(table.shape[1], table.dtype)
-            backend.gather(rows, table, ids)
-            return rows
-
-        classes = rows_of(backend.array(self.class_of[:, None], np.uint32), window.targets)
+        bands = backend.array(np.stack([self.starts[:-1], self.starts[1:]], axis=1), np.uint32)
+        classes = backend.take(backend.array(self.class_of[:, None], np.uint32), window.targets)
         class_logprob, word_logprob = window.zeros(1), window.zeros(1)
         d_x = _predict(window, x, self.class_names, classes, class_logprob, loss_weights)
 
-        order, inverse = backend.band_order(classes, len(self.starts) - 1)
-        bands = backend.array(np.stack([self.starts[:-1], self.starts[1:]], axis=1), np.uint32)
-        d_x_within = _predict(
-            window,
-            rows_of(x, order),
-            self.names,
-            rows_of(window.targets, order),
-            word_logprob,
-            None if loss_weights is None else rows_of(loss_weights, order),
-            rows_of(bands, rows_of(classes, order)),
+        sort, unsort = backend.band_order(classes, len(bands))
+        band, weights = (
+            backend.take(bands, sort(classes)),
+            None if loss_weights is None else sort(loss_weights),
         )
-        backend.map(add, window.logprob, rows_of(word_logprob, inverse), class_logprob)
+        d_x_within = _predict(window, sort(x), self.names, sort(window.targets), word_logprob, weights, band)
+        backend.map(add, window.logprob, unsort(word_logprob), class_logprob)
         if d_x is not None:
-            backend.map(add, d_x, d_x, rows_of(d_x_within, inverse))
+            backend.map(add, d_x, d_x, unsort(d_x_within))
         return d_x
 
     def distribution(self, window: Window, x: Array) -> Callable[[], np.ndarray]:
@@ -258,12 +248,10 @@ class SampledOutput(Output):
         samples, targets = window.fed["samples"], window.targets
 
         # The last column is the target's. Its row of `rows` stays zero.
-        rows, sample_bias = backend.zeros(count + 1, width, weight.dtype), backend.zeros(count, 1)
-        target_rows, target_bias = window.zeros(width, weight.dtype), window.zeros(1)
-        for out, table in ((rows[:count], weight), (sample_bias, bias)):
-            backend.gather(out, table, samples)
-        for out, table in ((target_rows, weight), (target_bias, bias)):
-            backend.gather(out, table, targets)
+        rows = backend.zeros(count + 1, width, weight.dtype)
+        backend.gather(rows[:count], weight, samples)
+        sample_bias = backend.take(bias, samples)
+        target_rows, target_bias = backend.take(weight, targets), backend.take(bias, targets)
         logits, d_logits = _softmax_buffers(window, window.shape.rows, count + 1, learning=True)
         assert d_logits is not None
         backend.matmul(logits, x, rows.T)

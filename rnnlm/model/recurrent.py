@@ -10,7 +10,6 @@ from rnnlm.model.feedforward import project, sum_into_gradient
 from rnnlm.model.layer import Backward, Layer, Phase, Window
 from rnnlm.model.parameters import Tensor
 
-BULK_ROWS = 128
 LARGEST_PROJECTED_TABLE = 2**25  # elements
 
 
@@ -40,15 +39,11 @@ class Recurrent(Layer):
         } | {name: Tensor((gates,), spread) for name in self.bias_names}
 
     def _project(self, window: Window, x: Array) -> tuple[Array, Backward]:
-        """In bulk testing, a product with an embedding's row is looked up."""
         name, gates = f"{self.name}.weight_ih", self.cell.gates * self.size
-        testing = window.phase is Phase.TEST and window.gradients is None
-        worthwhile = window.shape.rows >= BULK_ROWS and len(self.lexicon) * gates <= LARGEST_PROJECTED_TABLE
-        if not (self.input_table and testing and worthwhile):
+        if not (window.bulk and self.input_table) or len(self.lexicon) * gates > LARGEST_PROJECTED_TABLE:
             return project(window, name, x)
-        rows = window.zeros(gates)
-        window.backend.gather(rows, window.weights.projected_table(self.input_table, name), window.words)
-        return rows, lambda d_rows: []
+        table = window.weights.projected_table(self.input_table, name)
+        return window.backend.take(table, window.words), lambda d_rows: []
 
     def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
         backend, cell, name = window.backend, self.cell, f"{self.name}.weight_hh"

@@ -12,7 +12,7 @@ from rnnlm.training.checkpoint import Checkpoint, Digests
 
 # Files are compared by content, so they may move.
 FREE_KEYS = frozenset(
-    ["device", "threads", "out"]
+    ["device", "precision", "threads", "out"]
     + [f"data.{key}" for key in ("dir", "train", "valid", "test", "vocab", "class_file")]
     + [
         f"train.{key}"

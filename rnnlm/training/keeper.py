@@ -33,8 +33,11 @@ class Keeper:
         self._interval = live.config.train.checkpoint_seconds
         self._next_save = time.perf_counter() + self._interval
         self._first_place = self._saved_place = self._place()
-        # When the loop should next call `look`.
-        self.next_look = 0.0
+        self._next_look = 0.0
+
+    def is_due(self) -> bool:
+        """Whether the loop should call `look`."""
+        return time.perf_counter() >= self._next_look
 
     def look(self) -> None:
         """Within an epoch: stop if asked to, and checkpoint if it is time."""
@@ -43,7 +46,7 @@ class Keeper:
         # Every look asks the writer, so that a failed write ends the run soon.
         if self._workers.any(not self._writer.backlog() and now >= self._next_save and self._workers.leads):
             self._save()
-        self.next_look = min(now + min(LOOK_SECONDS, self._interval), self._stop.deadline)
+        self._next_look = min(now + min(LOOK_SECONDS, self._interval), self._stop.deadline)
 
     def end_epoch(self) -> None:
         """A checkpoint that brings no model is not worth queueing behind a busy disk."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rnnlm.config import Config
-from rnnlm.config_file import data_path, training_files
 from rnnlm.corpus.cache import Fingerprint
 from rnnlm.corpus.reader import Batch, Reader
 from rnnlm.corpus.tokens import TokenFile, tokenize
 from rnnlm.corpus.vocab import Vocabulary, build_vocabulary
+from rnnlm.data_files import data_path, training_files
 from rnnlm.errors import InputError
 from rnnlm.model.file import SavedModel, build_graph
 from rnnlm.model.graph import Graph, class_count, layer_configs

@@ -9,15 +9,16 @@ from contextlib import contextmanager, nullcontext
 from tqdm import tqdm
 
 from rnnlm.backend.program import Timings
+from rnnlm.corpus.reader import Batch
+from rnnlm.model.perplexity import perplexity
 from rnnlm.training.learner import UPDATE_SECTION, Learner
-from rnnlm.training.perplexity import perplexity
 from rnnlm.training.progress import EpochResult, Progress
 
 logger = logging.getLogger("rnnlm")
 
 
 class Reporter:
-    """The loop adds to `reading_seconds`, and calls `report` at the latest when it reaches `next_line`."""
+    """Times an epoch, and keeps `progress.train_seconds`. The loop calls `report` when it is due."""
 
     def __init__(self, learner: Learner, progress: Progress, epoch_tokens: int, log_words: int) -> None:
         self._learner, self._progress = learner, progress
@@ -27,6 +28,7 @@ class Reporter:
 
     @contextmanager
     def training_pass(self) -> Iterator[None]:
+        self._epoch_started = time.perf_counter() - self._progress.train_seconds
         self._start_interval()
         if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
             self._bar = tqdm(
@@ -40,21 +42,34 @@ class Reporter:
             )
         try:
             yield
+            self._progress.train_seconds = self.epoch_seconds()
         finally:
             if self._bar is not None:
                 self._bar.close()
             self._bar = None
 
+    def epoch_seconds(self) -> float:
+        return time.perf_counter() - self._epoch_started
+
+    def read(self, batches: Iterator[Batch]) -> Batch:
+        asked = time.perf_counter()
+        batch = next(batches)
+        self._reading_seconds += time.perf_counter() - asked
+        return batch
+
+    def is_due(self) -> bool:
+        return self._progress.tokens >= self._next_line
+
     def report(self, logprob: float, tallied_tokens: int) -> None:
         """The arguments cover the epoch so far."""
-        tokens = self._progress.tokens
+        tokens, self._progress.train_seconds = self._progress.tokens, self.epoch_seconds()
         if self._bar is not None:
             self._bar.set_postfix_str(f"perplexity {perplexity(logprob, tallied_tokens):.5g}", refresh=False)
             self._bar.update(min(tokens, self._epoch_tokens) - self._bar.n)
-        if tokens < self.next_line:
+        if not self.is_due():
             return
         seconds = time.perf_counter() - self._started
-        stepping = seconds - self.reading_seconds
+        stepping = seconds - self._reading_seconds
         if self._learner.backend.asynchronous:
             timers = f"step {stepping:.3f} s"
         else:
@@ -65,14 +80,14 @@ class Reporter:
                 f"epoch {self._progress.epoch}, {tokens:,} words: "
                 f"log probability per word {logprob / max(tallied_tokens, 1):.4f}, "
                 f"{(tokens - self._tokens_before) / seconds:,.0f} words/s; "
-                f"reading {self.reading_seconds:.3f} s, {timers}"
+                f"reading {self._reading_seconds:.3f} s, {timers}"
             )
         self._start_interval()
 
     def _start_interval(self) -> None:
         self._tokens_before = self._progress.tokens
-        self.next_line = (self._tokens_before // self._log_words + 1) * self._log_words
-        self.reading_seconds = 0.0
+        self._next_line = (self._tokens_before // self._log_words + 1) * self._log_words
+        self._reading_seconds = 0.0
         self._update_seconds_before = self._update_seconds()
         self._started = time.perf_counter()
 

@@ -9,7 +9,8 @@ from itertools import chain
 from rnnlm.backend import open_backend
 from rnnlm.backend.plain import Backend
 from rnnlm.config import Config
-from rnnlm.config_file import CHECKPOINT, require_data
+from rnnlm.config_file import CHECKPOINT
+from rnnlm.data_files import require_data
 from rnnlm.errors import InputError
 from rnnlm.model.parameters import Weights
 from rnnlm.training.checkpoint import Checkpoint, restore_arrays

@@ -19,8 +19,8 @@ from rnnlm.errors import InputError, RnnlmError
 from rnnlm.files import PARTIAL_SUFFIX, write_atomically
 from rnnlm.model.file import BEST_MODEL, SavedModel
 from rnnlm.model.graph import Graph
+from rnnlm.model.perplexity import Perplexity
 from rnnlm.training.checkpoint import Checkpoint
-from rnnlm.training.perplexity import Perplexity
 from rnnlm.training.progress import Progress
 from rnnlm.training.schedule import improvements, is_averaging
 

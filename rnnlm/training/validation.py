@@ -8,13 +8,13 @@ from rnnlm.backend.plain import Backend
 from rnnlm.config import Mode
 from rnnlm.corpus.tokens import TokenFile
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.model.evaluator import Evaluator
+from rnnlm.model.evaluator import Evaluator, text_evaluator
+from rnnlm.model.exact import exact_perplexity
 from rnnlm.model.file import SavedModel
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase
 from rnnlm.model.parameters import Weights
-from rnnlm.training.perplexity import Perplexity, evaluation_shape, measure
-from rnnlm.training.unbroken import exact_perplexity
+from rnnlm.model.perplexity import Perplexity, evaluation_shape, measure
 
 # Each lane of a stream starts from a zero state. Lanes this long keep the cost of that under 0.5%.
 SHORTEST_LANE = 6000
@@ -23,16 +23,15 @@ SHORTEST_LANE = 6000
 class Validator:
     def __init__(self, graph: Graph, vocabulary: Vocabulary, text: TokenFile, mode: Mode) -> None:
         self._graph, self._vocabulary, self._text, self._mode = graph, vocabulary, text, mode
-        self._shape = evaluation_shape(
-            text, text.sentences if mode == "sentence" else text.tokens // SHORTEST_LANE
-        )
+        self._shape = evaluation_shape(text, mode, SHORTEST_LANE)
         self._evaluator: Evaluator | None = None
 
     def prepare(self, weights: Weights) -> Evaluator:
         """An evaluator is tied to its weights, which change only when averaging starts."""
         if self._evaluator is None or self._evaluator.network.window.weights is not weights:
-            self._evaluator = Evaluator(self._graph, weights, self._shape, Phase.VALIDATION)
-            self._evaluator.verify()
+            self._evaluator = text_evaluator(
+                self._graph, weights, self._shape, self._text.tokens, Phase.VALIDATION
+            )
         return self._evaluator
 
     def validate(self, weights: Weights, between_windows: Callable[[], None]) -> Perplexity:

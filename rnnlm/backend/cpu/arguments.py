@@ -63,15 +63,15 @@ def share(count: int, multiple: int, thread: int, threads: int) -> tuple[int, in
 @dataclass(frozen=True)
 class Work:
     code: int
-    words: np.ndarray
+    fields: np.ndarray
     threads: int
     alive: tuple[Any, ...]
 
     @classmethod
     def of(cls, kernel: KernelFunction, threads: int, *arguments: Array | int | None) -> "Work":
         """An argument of None has the address 0."""
-        words = np.zeros((len(arguments), 5), np.int64)
-        for row, x in zip(words, arguments, strict=True):
+        fields = np.zeros((len(arguments), 5), np.int64)
+        for row, x in zip(fields, arguments, strict=True):
             if isinstance(x, np.ndarray):
                 row[:] = (
                     x.ctypes.data,
@@ -81,4 +81,4 @@ class Work:
                 )
             else:
                 row[0] = x or 0
-        return cls(compiled(kernel).address, words, threads, arguments)
+        return cls(compiled(kernel).address, fields, threads, arguments)

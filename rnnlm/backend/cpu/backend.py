@@ -13,7 +13,7 @@ from rnnlm.backend.cpu.compiling import KernelFunction
 from rnnlm.backend.cpu.elementwise import formula_kernel
 from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram
 from rnnlm.backend.formula import Formula, zero
-from rnnlm.backend.plain import Backend, Softmax, as_list, round_up
+from rnnlm.backend.plain import Backend, Reorder, Softmax, as_list, round_up
 from rnnlm.backend.program import Array, Program
 
 ALIGNMENT = 64
@@ -108,12 +108,12 @@ class CpuBackend(Backend):
         arguments = job.logprob, job.logits, job.bias, job.targets, job.band, job.weights
         self._start("softmax", row_kernels.softmax, job.logits.size, *arguments)
 
-    def band_order(self, classes: Array, count: int) -> tuple[Array, Array]:
+    def band_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
         order, inverse, places = (
             self.zeros(rows, 1, np.uint32) for rows in (len(classes), len(classes), count)
         )
         self._start("sort", bands.sort_rows, 1, order, inverse, classes, places)
-        return order, inverse
+        return lambda rows: self.take(rows, order), lambda rows: self.take(rows, inverse)
 
     def band_logits(self, logits: Array, x: Array, weight: Array, band: Array) -> None:
         self._by_bands(band, (ROWS, WORDS, WHOLE), logits, x, weight.T)
@@ -141,8 +141,8 @@ class CpuBackend(Backend):
     def _by_bands(self, band: Array, axes: tuple[int, int, int], out: Array, a: Array, b: Array) -> None:
         """a @ b within each band. `axes` are the height, width and depth. A sum over rows is added to out."""
         whole = self._product(out, a, b, accumulate=axes[2] == ROWS, by_rows=axes[0] == WORDS)
-        copies = self.array(np.tile(whole.words.ravel(), (whole.threads, 1)), np.int64)
-        work = Work.of(bands.multiply_by_bands, whole.threads, whole.code, whole.words, copies, band, *axes)
+        copies = self.array(np.tile(whole.fields.ravel(), (whole.threads, 1)), np.int64)
+        work = Work.of(bands.multiply_by_bands, whole.threads, whole.code, whole.fields, copies, band, *axes)
         self.launch("matmul by bands", replace(work, alive=(work.alive, whole)))
 
     def _kinds(self, inputs: Sequence[Array]) -> tuple[tuple[bool, ...], tuple[bool, ...]]:

@@ -3,6 +3,8 @@
 Rows are sorted by band, and each stretch of them with one band is then an ordinary product.
 """
 
+from numba import int64
+
 from rnnlm.backend.cpu.arguments import Matrix, at, matrix, number, part, set_matrix
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.simd import read_int32, write_int32
@@ -10,11 +12,12 @@ from rnnlm.backend.cpu.system import call_kernel
 
 # What an axis of a product runs over.
 WHOLE, ROWS, WORDS = range(3)
+ANY_LENGTH = 2**62
 
 
 @helper
 def row_band(band: Matrix, row: int) -> tuple[int, int]:
-    return read_int32(at(band, row, 0)) + 0, read_int32(at(band, row, 1)) + 0
+    return int64(read_int32(at(band, row, 0))), int64(read_int32(at(band, row, 1)))
 
 
 def sort_rows(arguments: int, thread: int, threads: int) -> None:
@@ -51,7 +54,7 @@ def multiply_by_bands(arguments: int, thread: int, threads: int) -> None:
         words = row_band(band, first)
         if end < band.rows and row_band(band, end) == words:
             continue
-        spans = (0, 2**62), (first, end), words
+        spans = (0, ANY_LENGTH), (first, end), words
         height, width, depth = (
             spans[number(arguments, 4)],
             spans[number(arguments, 5)],

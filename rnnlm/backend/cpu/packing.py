@@ -4,8 +4,8 @@ A *run* is one row of A, or one column of B, within a block of the depth. It is 
 float, or two 16-bit numbers that are neighbours along the depth. A's runs lie one after another. B's lie side
 by side, in panels laid out [word, run].
 
-An int16 run is scaled to a fixed Euclidean length, so no sum of products can overflow. Two more words stand
-before its first: the value of one unit, and the run's own term in Winograd's inner product (see tiles.py).
+An int16 run is scaled to a fixed Euclidean length, so no sum of products can overflow. A header of two
+words has the value of one unit, and the run's own term in Winograd's inner product (see tiles.py).
 """
 
 from rnnlm.backend.cpu.arguments import Matrix, at, part
@@ -32,10 +32,11 @@ from rnnlm.backend.cpu.simd import (
     zero_panel,
 )
 
-Words = tuple[int, int]  # an address, and the bytes from one run or panel to the next
+Place = tuple[int, int]  # an address, and the bytes from one run or panel to the next
 
 FLOAT32, BFLOAT16, INT16 = range(3)
-UNIT, OWN_TERM = -2, -1  # the words before an int16 run
+HEADER_WORDS = 2
+UNIT, OWN_TERM = -2, -1  # their places, from the first word of an int16 run
 # Under 2^14, so that an int16 holds the sum of two numbers.
 INT16_LENGTH = 16_000.0
 # Added to a run's squared length, to stand for the squares that underflow.
@@ -47,12 +48,22 @@ WORKSPACE = 4 * (WIDTH * WIDTH + STRIP)
 
 
 @helper
-def word_count(depth: int, kind: int) -> int:
-    return depth if kind == FLOAT32 else (depth + 1) // 2
+def per_word(kind: int) -> int:
+    return 1 if kind == FLOAT32 else 2
 
 
 @helper
-def _place(into: Words, as_panels: bool, run: int, word: int) -> int:
+def word_count(depth: int, kind: int) -> int:
+    return (depth + per_word(kind) - 1) // per_word(kind)
+
+
+@helper
+def header_words(kind: int) -> int:
+    return HEADER_WORDS if kind == INT16 else 0
+
+
+@helper
+def _place(into: Place, as_panels: bool, run: int, word: int) -> int:
     if as_panels:
         return into[0] + run // PANEL * into[1] + 4 * (run % PANEL + word * PANEL)
     return into[0] + run * into[1] + 4 * word
@@ -74,24 +85,24 @@ def _line(m: Matrix, source: int, runs: int, depth: int, gain: int, along_depth:
 
 
 @helper
-def _copy(m: Matrix, into: Words, as_panels: bool, along_depth: bool, kind: int, workspace: int) -> None:
+def _copy(m: Matrix, into: Place, as_panels: bool, along_depth: bool, kind: int, workspace: int) -> None:
     """Square by square, and with zeros beyond the edges."""
     square, gains = workspace, workspace + 4 * WIDTH * WIDTH
-    per_word, words = 1 if kind == FLOAT32 else 2, word_count(m.columns, kind)
+    words = word_count(m.columns, kind)
     runs = (m.rows + PANEL - 1) // PANEL * PANEL if as_panels else m.rows
     turning, pitch = along_depth == as_panels, 4 * PANEL if as_panels else into[1]
-    stride = m.row_stride if along_depth else per_word * m.column_stride
+    stride = m.row_stride if along_depth else per_word(kind) * m.column_stride
     outer, inner = (runs, words) if along_depth else (words, runs)
     for i in range(0, outer, WIDTH):
         for j in range(0, inner, WIDTH):
             run, word = (i, j) if along_depth else (j, i)
-            depth, place = per_word * word, _place(into, as_panels, run, word)
+            depth, place = per_word(kind) * word, _place(into, as_panels, run, word)
             source = at(m, run, depth)
             target, target_pitch = (square, 4 * WIDTH) if turning else (place, pitch)
             if kind != INT16 and j % (LINE // 4) == 0:
                 for line in range(WIDTH):
                     prefetch(source + (WIDTH + line) * stride)
-            inside = run + WIDTH <= m.rows and depth + per_word * WIDTH <= m.columns
+            inside = run + WIDTH <= m.rows and depth + per_word(kind) * WIDTH <= m.columns
             if inside and turning and kind == FLOAT32:
                 transpose_square(source, stride, place, pitch)
                 continue
@@ -103,7 +114,7 @@ def _copy(m: Matrix, into: Words, as_panels: bool, along_depth: bool, kind: int,
             else:
                 for line in range(WIDTH):
                     own_run, own_depth = (
-                        (run + line, depth) if along_depth else (run, depth + per_word * line)
+                        (run + line, depth) if along_depth else (run, depth + per_word(kind) * line)
                     )
                     left, gain = (m.rows - own_run, m.columns - own_depth), gains + 4 * own_run
                     value = _line(m, source + line * stride, left[0], left[1], gain, along_depth, kind)
@@ -141,8 +152,7 @@ def _measure(m: Matrix, gains: int) -> None:
 
 
 @helper
-def _label(runs: int, words: int, into: Words, as_panels: bool, workspace: int) -> None:
-    """Write the words that stand before each int16 run."""
+def _write_headers(runs: int, words: int, into: Place, as_panels: bool, workspace: int) -> None:
     square, gains = workspace, workspace + 4 * WIDTH * WIDTH
     for run in range(0, runs, PANEL if as_panels else 1):
         first = _place(into, as_panels, run, 0)
@@ -168,7 +178,7 @@ def _label(runs: int, words: int, into: Words, as_panels: bool, workspace: int) 
 
 
 @helper
-def pack(m: Matrix, into: Words, as_panels: bool, kind: int, workspace: int) -> None:
+def pack(m: Matrix, into: Place, as_panels: bool, kind: int, workspace: int) -> None:
     """Pack m[run, depth]."""
     step = STRIP if kind == INT16 else m.rows
     for run in range(0, m.rows, step):
@@ -180,4 +190,4 @@ def pack(m: Matrix, into: Words, as_panels: bool, kind: int, workspace: int) -> 
         else:
             _copy(strip, target, as_panels, False, kind, workspace)
         if kind == INT16:
-            _label(strip.rows, word_count(m.columns, kind), target, as_panels, workspace)
+            _write_headers(strip.rows, word_count(m.columns, kind), target, as_panels, workspace)

@@ -79,7 +79,7 @@ def add_int16s(builder: Any, *terms: Any) -> Any:
 
 
 @_by_register(3)
-def remainder(builder: Any, *terms: Any) -> Any:
+def difference_as_float(builder: Any, *terms: Any) -> Any:
     """The first int32 less the other two, as a float."""
     whole, first, second = (builder.bitcast(x, WHOLES.llvm) for x in terms)
     return builder.sitofp(builder.sub(builder.sub(whole, first), second), terms[0].type)

@@ -7,7 +7,18 @@ second-level cache, and each panel of B passes over it in tiles.
 from rnnlm.backend.cpu.arguments import Matrix, at, matrix, number, part, share
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
-from rnnlm.backend.cpu.packing import BFLOAT16, FLOAT32, INT16, UNIT, WORKSPACE, Words, pack, word_count
+from rnnlm.backend.cpu.packing import (
+    BFLOAT16,
+    FLOAT32,
+    HEADER_WORDS,
+    INT16,
+    WORKSPACE,
+    Place,
+    header_words,
+    pack,
+    per_word,
+    word_count,
+)
 from rnnlm.backend.cpu.simd import LINE, prefetch
 from rnnlm.backend.cpu.tiles import Job, any_tile, tile_rows, wide_tile
 
@@ -19,11 +30,11 @@ BLOCK_COLUMNS = 1536
 A_PITCH = 4 * (BLOCK_DEPTH + 16)
 A_START = WORKSPACE + LINE
 B_START = A_START + (BLOCK_ROWS + WIDTH) * A_PITCH
-SCRATCH_BYTES = B_START + 4 * BLOCK_COLUMNS * (BLOCK_DEPTH - UNIT)
+SCRATCH_BYTES = B_START + 4 * BLOCK_COLUMNS * (BLOCK_DEPTH + HEADER_WORDS)
 
 
 @helper
-def _block(c: Matrix, a: Words, b: Words, words: int, upcoming: Matrix, accumulate: bool, kind: int) -> None:
+def _block(c: Matrix, a: Place, b: Place, words: int, upcoming: Matrix, accumulate: bool, kind: int) -> None:
     """Between them, a panel's tiles fetch the next panel, and all tiles the `upcoming` block of A."""
     tiles = (c.rows + tile_rows(kind) - 1) // tile_rows(kind)
     short, longer = c.rows // tiles, c.rows % tiles
@@ -61,26 +72,30 @@ def _even_step(count: int, most: int, multiple: int) -> int:
 
 
 @helper
-def _panel_words(words: int, kind: int) -> tuple[int, int]:
-    """The words in a block of the depth, and those that stand before each block in a panel."""
-    return _even_step(words, BLOCK_DEPTH, WIDTH), -UNIT if kind == INT16 else 0
+def _packed_block(panels: Matrix, column: int, word: int, word_step: int, kind: int) -> Place:
+    """Where a block starts in a B that is packed whole."""
+    headers = header_words(kind) * (word // word_step + 1)
+    return at(panels, column // PANEL, PANEL * (word + headers)), panels.row_stride
 
 
 def panel_size(depth: int, kind: int) -> int:
     """Room for a whole panel of packed B, in words."""
-    words = depth if kind == FLOAT32 else -(-depth // 2)
-    return PANEL * (words + -(-words // BLOCK_DEPTH) * (WIDTH - UNIT))
+    words = -(-depth // per_word.py_func(kind))
+    return PANEL * (words + -(-words // BLOCK_DEPTH) * (WIDTH + HEADER_WORDS))
 
 
 @helper
 def _multiply(arguments: int, thread: int, threads: int, kind: int) -> None:
-    """Arguments: C, A, B transposed, B's panels if it is packed, scratch, accumulate, threads down C."""
+    """Arguments: C, A, B transposed, B's panels if it is packed, scratch, accumulate, threads down C.
+
+    `bands.multiply_by_bands` counts on the first three being in this order.
+    """
     c, a, b, panels = matrix(arguments, 0), matrix(arguments, 1), matrix(arguments, 2), matrix(arguments, 3)
     scratch, down = at(matrix(arguments, 4), thread, 0), number(arguments, 6)
     first_row, end_row = share(c.rows, 1, thread % down, down)
     first_column, end_column = share(c.columns, PANEL, thread // down, threads // down)
-    per_word, words = 1 if kind == FLOAT32 else 2, word_count(a.columns, kind)
-    word_step, labels = _panel_words(words, kind)
+    words = word_count(a.columns, kind)
+    word_step = _even_step(words, BLOCK_DEPTH, WIDTH)
     in_place = kind == FLOAT32 and a.column_stride == 4
     if in_place and panels.address != 0 and c.rows * words <= 4 * BLOCK_ROWS * BLOCK_DEPTH:
         # A few rows stay in cache at any depth, and packed panels are then read from end to end.
@@ -92,20 +107,22 @@ def _multiply(arguments: int, thread: int, threads: int, kind: int) -> None:
     for column in range(first_column, end_column, column_step):
         last_column = min(column + column_step, end_column)
         for word in range(0, words, word_step):
-            depth, end_depth = word * per_word, (word + word_step) * per_word
+            depth, end_depth = word * per_word(kind), (word + word_step) * per_word(kind)
             if panels.address:
-                start = PANEL * (word + labels * (word // word_step + 1))
-                b_words = at(panels, column // PANEL, start), panels.row_stride
+                b_place = _packed_block(panels, column, word, word_step, kind)
             else:
-                b_words = scratch + B_START + 4 * PANEL * labels, 4 * PANEL * (word_step + labels)
-                pack(part(b, column, last_column, depth, end_depth), b_words, True, kind, scratch)
+                b_place = (
+                    scratch + B_START + 4 * PANEL * header_words(kind),
+                    4 * PANEL * (word_step + header_words(kind)),
+                )
+                pack(part(b, column, last_column, depth, end_depth), b_place, True, kind, scratch)
             for row in range(first_row, end_row, row_step):
                 last_row = min(row + row_step, end_row)
                 if in_place:
-                    a_words = at(a, row, depth), a.row_stride
+                    a_place = at(a, row, depth), a.row_stride
                 else:
-                    a_words = scratch + A_START, A_PITCH
-                    pack(part(a, row, last_row, depth, end_depth), a_words, False, kind, scratch)
+                    a_place = scratch + A_START, A_PITCH
+                    pack(part(a, row, last_row, depth, end_depth), a_place, False, kind, scratch)
                 if last_row < end_row:
                     upcoming = part(a, last_row, last_row + row_step, depth, end_depth)
                 else:
@@ -113,7 +130,7 @@ def _multiply(arguments: int, thread: int, threads: int, kind: int) -> None:
                     upcoming = part(a, first_row, first_row + row_step, next_depth, 2 * end_depth - depth)
                 adding = word > 0 or number(arguments, 5) != 0
                 sums = part(c, row, last_row, column, last_column)
-                _block(sums, a_words, b_words, min(word_step, words - word), upcoming, adding, kind)
+                _block(sums, a_place, b_place, min(word_step, words - word), upcoming, adding, kind)
 
 
 @helper
@@ -121,14 +138,17 @@ def _pack_panels(arguments: int, thread: int, threads: int, kind: int) -> None:
     """Arguments: the panels, B transposed, scratch."""
     panels, b, scratch = matrix(arguments, 0), matrix(arguments, 1), at(matrix(arguments, 2), thread, 0)
     first, end = share(b.rows, PANEL, thread, threads)
-    per_word, words = 1 if kind == FLOAT32 else 2, word_count(b.columns, kind)
-    word_step, labels = _panel_words(words, kind)
+    words = word_count(b.columns, kind)
+    word_step = _even_step(words, BLOCK_DEPTH, WIDTH)
     for word in range(0, words if first < end else 0, word_step):
-        into = (
-            at(panels, first // PANEL, PANEL * (word + labels * (word // word_step + 1))),
-            panels.row_stride,
+        into = _packed_block(panels, first, word, word_step, kind)
+        pack(
+            part(b, first, end, word * per_word(kind), (word + word_step) * per_word(kind)),
+            into,
+            True,
+            kind,
+            scratch,
         )
-        pack(part(b, first, end, word * per_word, (word + word_step) * per_word), into, True, kind, scratch)
 
 
 KINDS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "int16": INT16}

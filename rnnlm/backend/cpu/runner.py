@@ -161,7 +161,7 @@ class CompiledProgram(Program):
             table = _new_table(1 + len(works))
             table[0, LENGTH] = len(works)
             for row, work in zip(table[1:], works, strict=True):
-                row[[CODE, ARGUMENTS, PARTS]] = work.code, work.words.ctypes.data, work.threads
+                row[[CODE, ARGUMENTS, PARTS]] = work.code, work.fields.ctypes.data, work.threads
             self._tables[options] = table, table.ctypes.data, max((work.threads for work in works), default=1)
         _crew.run(*self._tables[options][1:])
 

@@ -6,7 +6,7 @@ from rnnlm.backend.cpu.arguments import Matrix
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import PANEL
 from rnnlm.backend.cpu.packing import BFLOAT16, INT16, OWN_TERM, UNIT
-from rnnlm.backend.cpu.pairs import add_bfloat16_products, add_int16_products, add_int16s, remainder
+from rnnlm.backend.cpu.pairs import add_bfloat16_products, add_int16_products, add_int16s, difference_as_float
 from rnnlm.backend.cpu.simd import (
     LINE,
     Vec,
@@ -115,7 +115,9 @@ def _add_crossed(sums: Vec, a: int, b0: Vec, b1: Vec) -> Vec:
 def _finish_int16(job: Job, row: int, sums: Vec) -> None:
     a, b = job.a + row * job.pitch, job.b
     own_terms = spread_like(a + 4 * OWN_TERM, sums), load_like(b + 4 * PANEL * OWN_TERM, PANEL, sums)
-    products = remainder(sums, own_terms[0], own_terms[1]) * load_like(b + 4 * PANEL * UNIT, PANEL, sums)
+    products = difference_as_float(sums, own_terms[0], own_terms[1]) * load_like(
+        b + 4 * PANEL * UNIT, PANEL, sums
+    )
     target = job.c.address + row * job.c.row_stride
     _finish(target, job.c.columns, products * spread_like(a + 4 * UNIT, sums), job.accumulate)
 

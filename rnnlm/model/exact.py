@@ -5,6 +5,9 @@ runs on into the next one's text, and its scores replace that lane's, until the 
 within rounding. From there on they would score alike. A model that does not forget so soon gets one lane.
 """
 
+import functools
+import logging
+import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 
@@ -14,44 +17,41 @@ from rnnlm.config import Mode
 from rnnlm.corpus.reader import KEEP, MASK, Batch, Reader
 from rnnlm.corpus.tokens import TokenFile
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.model.evaluator import Evaluator
+from rnnlm.model.evaluator import Evaluator, text_evaluator
 from rnnlm.model.graph import Graph
-from rnnlm.model.layer import Shape
 from rnnlm.model.parameters import Weights
-from rnnlm.training.perplexity import Perplexity, evaluation_shape, measure, summarise, totals
+from rnnlm.model.perplexity import Perplexity, evaluation_shape, measure, summarise, totals
+
+logger = logging.getLogger("rnnlm")
 
 # Trained models take some hundreds of steps to forget how they started.
-SHORTEST_LANE = 10_000
+SHORTEST_JOINED_LANE = 10_000
 LONGEST_OVERRUN = 4096
 STEPS_BETWEEN_CHECKS = 128
+TOLERANCE = 1e-5
 
 
 def exact_perplexity(
     graph: Graph, weights: Weights, tokens: TokenFile, vocabulary: Vocabulary, mode: Mode, name: str
 ) -> Perplexity:
-    def evaluator(shape: Shape) -> Evaluator:
-        made = Evaluator(graph, weights, shape)
-        made.verify()
-        return made
-
-    shape = evaluation_shape(
-        tokens, tokens.sentences if mode == "sentence" else tokens.tokens // SHORTEST_LANE
-    )
+    # In 16 bits, rounding would hide a difference that adds up from lane to lane.
+    joinable = weights.backend.precision == "float32"
+    shape = evaluation_shape(tokens, mode, SHORTEST_JOINED_LANE if joinable else math.inf)
+    evaluator = functools.partial(text_evaluator, graph, weights, tokens=tokens.tokens)
     if mode == "stream" and shape.lanes > 1:
         reader = Reader(
             tokens, vocabulary, mode=mode, lanes=shape.lanes, window=shape.steps, whole_windows=True
         )
         if (joined := _join_lanes(evaluator(shape), reader.batches)) is not None:
             return summarise(joined, tokens, name)
-        shape = evaluation_shape(tokens, 1)
+        logger.info(f"{name}: the model remembers too far back to be run in lanes, so this will take longer")
+        shape = evaluation_shape(tokens)
     return measure(evaluator(shape).logprobs, tokens, vocabulary, mode, shape, name)
 
 
 def _join_lanes(evaluator: Evaluator, batches: Callable[[], Generator[Batch]]) -> np.ndarray | None:
     """The stream's totals, or None if some lane's start still shows after the longest overrun."""
-    window = evaluator.network.window
-    tolerance = 1e-5 if window.backend.precision == "float32" else 2e-2
-    steps, total = window.shape.steps, np.zeros(2)
+    steps, total = evaluator.network.window.shape.steps, np.zeros(2)
     checks = range(0, LONGEST_OVERRUN // steps, -(-STEPS_BETWEEN_CHECKS // steps))
     first_totals, first_states = [], {}
     for number, (planes, _) in enumerate(batches()):
@@ -68,7 +68,7 @@ def _join_lanes(evaluator: Evaluator, batches: Callable[[], Generator[Batch]]) -
             following[KEEP] = 1
             total += totals(evaluator.logprobs(following)[:, :-1], following[MASK, :, :-1]) - replaced
             if number in checks and np.allclose(
-                evaluator.states()[:-1], first_states[number], tolerance, tolerance
+                evaluator.states()[:-1], first_states[number], TOLERANCE, TOLERANCE
             ):
                 return total if np.isfinite(total).all() else None
     return None

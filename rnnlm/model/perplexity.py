@@ -37,8 +37,9 @@ def perplexity(logprob: float, tokens: int) -> float:
     return math.exp(min(-logprob / max(tokens, 1), _LARGEST_EXPONENT))
 
 
-def evaluation_shape(tokens: TokenFile, lanes: int) -> Shape:
-    """The windows to read a text in, with about this many lanes."""
+def evaluation_shape(tokens: TokenFile, mode: Mode = "stream", shortest_lane: float = math.inf) -> Shape:
+    """The windows to read a text in. A stream is cut only into lanes of at least `shortest_lane` tokens."""
+    lanes = tokens.sentences if mode == "sentence" else int(tokens.tokens / shortest_lane)
     lanes = min(max(lanes, 1), MOST_LANES)
     return Shape(min(WINDOW_ROWS // lanes, -(-tokens.tokens // lanes)), lanes)
 
