@@ -18,6 +18,8 @@ from rnnlm.backend.cpu.simd import (
     zero_panel,
 )
 
+UNROLLED = 4
+
 
 class Job(NamedTuple):
     """A tile's operands, and memory to fetch meanwhile: `pace` bytes of it for each word."""
@@ -57,20 +59,33 @@ def _fetch_result(c: Matrix, rows: int) -> None:
 
 
 @helper
+def _add_word(sums: Vec, a: int, pitch: int, b: int, kind: int) -> Vec:
+    s0, s1, s2, s3, s4, s5 = sums
+    panel = load_like(b, PANEL, s0)
+    return (
+        _add(s0, a, panel, kind),
+        _add(s1, a + pitch, panel, kind),
+        _add(s2, a + 2 * pitch, panel, kind),
+        _add(s3, a + 3 * pitch, panel, kind),
+        _add(s4, a + 4 * pitch, panel, kind),
+        _add(s5, a + 5 * pitch, panel, kind),
+    )
+
+
+@helper
 def _tile(rows: int, zeros: Vec, job: Job, kind: int) -> None:
     """`rows` is a constant once this is inlined, so the sums that it leaves unused cost nothing."""
     c, a, pitch, b, words, ahead, pace, accumulate = job
-    s0 = s1 = s2 = s3 = s4 = s5 = zeros
+    sums = zeros, zeros, zeros, zeros, zeros, zeros
     _fetch_result(c, rows)
-    for word in range(words):
-        panel = load_like(b + 4 * PANEL * word, PANEL, zeros)
-        prefetch(ahead + pace * word)
-        s0 = _add(s0, a + 4 * word, panel, kind)
-        s1 = _add(s1, a + 4 * word + pitch, panel, kind)
-        s2 = _add(s2, a + 4 * word + 2 * pitch, panel, kind)
-        s3 = _add(s3, a + 4 * word + 3 * pitch, panel, kind)
-        s4 = _add(s4, a + 4 * word + 4 * pitch, panel, kind)
-        s5 = _add(s5, a + 4 * word + 5 * pitch, panel, kind)
+    for first in range(0, words - UNROLLED + 1, UNROLLED):
+        for word in range(UNROLLED):
+            if word % (max(1, UNROLLED * 16 // PANEL)) == 0:
+                prefetch(ahead + pace * (first + word))
+            sums = _add_word(sums, a + 4 * (first + word), pitch, b + 4 * PANEL * (first + word), kind)
+    for word in range(words - words % UNROLLED, words):
+        sums = _add_word(sums, a + 4 * word, pitch, b + 4 * PANEL * word, kind)
+    s0, s1, s2, s3, s4, s5 = sums
     _finish(c.address, c.columns, s0, accumulate)
     if rows > 1:
         _finish(c.address + c.row_stride, c.columns, s1, accumulate)
