@@ -23,7 +23,7 @@ lint: $(VENV)/installed-test
 	$(BIN)/mypy
 
 benchmark: $(VENV)/installed-test data/ptb/ptb.train.txt
-	$(BIN)/python benchmarks/training.py small medium large
+	PYTHON=$(BIN)/python benchmarks/cpu.sh $(NBEST)
 
 data/ptb/ptb.train.txt: | $(VENV)/installed-ptb
 	$(BIN)/rnnlm data ptb

@@ -1,6 +1,6 @@
 """Scoring, evaluating and sampling: rnnlm beside PyTorch's best at the same precision, in one run.
 
-    python benchmarks/inference.py lists.nbest data/ptb/ptb.test.txt
+    python benchmarks/inference.py data/ptb/ptb.test.txt --nbest lists.nbest
 
 Both sides go from text to results with the same untrained LSTM, whose vocabulary is the commonest words of
 the two files, and their log probabilities must agree. Each side has a process of its own. PyTorch's fastest
@@ -34,7 +34,7 @@ from rnnlm.model.graph import layer_configs
 from rnnlm.model.parameters import initial_values
 
 JOBS = {
-    "score": "score the n-best lists",
+    "score": "score",
     "stream": "eval, one stream",
     "sentence": "eval, by sentence",
     "sample": "sample, one at a time",
@@ -135,7 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("nbest", type=Path, help="n-best lists, `utt-N words`")
+    parser.add_argument("--nbest", type=Path, help="n-best lists to score, `utt-N words`. Default: the text's lines")
     parser.add_argument("text", type=Path, help="the text to evaluate")
     parser.add_argument(
         "--cases", nargs="+", choices=["small", "medium", "large", "odd", "250k-words"], default=["small"]
@@ -145,7 +145,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    hypotheses, text = read_nbest(args.nbest).sentences, [*filter(str.strip, read_lines(args.text))]
+    text = [*filter(str.strip, read_lines(args.text))]
+    hypotheses = read_nbest(args.nbest).sentences if args.nbest else text
 
     contest = Contest(args)
     columns = ["job", "model", "precision", "rnnlm", "PyTorch's best", "its way", "ratio"]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from rnnlm.precision import Precision
     from rnnlm.trainer import EpochResult
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ArpaModel",
     "Dynamic",
