@@ -135,7 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--nbest", type=Path, help="n-best lists to score, `utt-N words`. Default: the text's lines")
+    parser.add_argument("--nbest", type=Path, help="`utt-N words` lines to score, in place of the text")
     parser.add_argument("text", type=Path, help="the text to evaluate")
     parser.add_argument(
         "--cases", nargs="+", choices=["small", "medium", "large", "odd", "250k-words"], default=["small"]

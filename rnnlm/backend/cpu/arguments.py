@@ -6,8 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnlm.backend.cpu.compiling import KernelFunction, compiled, helper
-from rnnlm.backend.cpu.simd import read_int64, write_int64
+from rnnlm.backend.cpu.simd import LINE, read_int64, write_int64
 from rnnlm.backend.program import Array
+
+
+def aligned_zeros(elements: int, dtype: Any) -> np.ndarray:
+    """They start at a cache line."""
+    size = elements * np.dtype(dtype).itemsize
+    memory = np.zeros(size + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :][:size].view(dtype)
 
 
 class Matrix(NamedTuple):

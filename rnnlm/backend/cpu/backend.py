@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from rnnlm.backend.cpu import bands, machine, products, row_kernels
-from rnnlm.backend.cpu.arguments import Work
+from rnnlm.backend.cpu.arguments import Work, aligned_zeros
 from rnnlm.backend.cpu.bands import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.compiling import KernelFunction
 from rnnlm.backend.cpu.elementwise import formula_kernel
 from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram
+from rnnlm.backend.cpu.simd import LINE
 from rnnlm.backend.formula import Formula, zero
 from rnnlm.backend.plain import Backend, Reorder, Softmax, as_list, round_up
 from rnnlm.backend.program import Array, Program
-
-ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Packed:
 
 
 class CpuBackend(Backend):
-    row_alignment = ALIGNMENT // 4
+    row_alignment = LINE // 4
     # The least work that is worth a thread, in elements touched. A product's multiply-add counts a sixteenth.
     grain = 4096
 
@@ -41,10 +40,7 @@ class CpuBackend(Backend):
         self._scratch = self.zeros(self.threads, products.SCRATCH_BYTES // 4)
 
     def allocate(self, elements: int, dtype: Any) -> Array:
-        size = elements * np.dtype(dtype).itemsize
-        memory = np.zeros(size + ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % ALIGNMENT
-        return memory[start : start + size].view(dtype)
+        return aligned_zeros(elements, dtype)
 
     def chunk_rows(self, columns: int, learning: bool) -> int:
         most, cached = super().chunk_rows(columns, learning), 2**21 // columns

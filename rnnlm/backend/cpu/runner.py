@@ -13,15 +13,16 @@ import time
 import numpy as np
 
 from rnnlm.backend.cpu import system
+from rnnlm.backend.cpu.arguments import aligned_zeros
 from rnnlm.backend.cpu.compiling import callable_without_gil, helper, routine
-from rnnlm.backend.cpu.simd import read_int64, write_int64
+from rnnlm.backend.cpu.simd import LINE, read_int64, write_int64
 from rnnlm.backend.program import Program, Timings
 
 MONOTONIC = time.CLOCK_MONOTONIC
 FLUSHING_DENORMALS = 0x9FC0
 SPINS_BEFORE_HELPING = 200
 SPINS_BEFORE_RESTING = 20_000
-ROW_BYTES = 64  # a cache line
+ROW_BYTES = LINE
 # A program's table has a header row, then a row for each kernel.
 LENGTH, CLOCK = 0, 1
 CODE, ARGUMENTS, PARTS, CLAIMED, FINISHED, NANOSECONDS = range(6)
@@ -112,8 +113,7 @@ def _follow(crew: int, thread: int, _: int) -> None:
 
 def _new_table(rows: int) -> np.ndarray:
     """Zeros, with each row in a cache line of its own."""
-    memory = np.zeros((rows + 1) * ROW_BYTES, np.uint8)
-    return memory[-memory.ctypes.data % ROW_BYTES :][: rows * ROW_BYTES].view(np.int64).reshape(rows, -1)
+    return aligned_zeros(rows * ROW_BYTES // 8, np.int64).reshape(rows, -1)
 
 
 class _Crew:

@@ -18,7 +18,7 @@ from rnnlm.backend.cpu.simd import (
     zero_panel,
 )
 
-UNROLLED = 4
+UNROLLED = 4  # words; on a core shared with another thread, loop instructions take time too
 
 
 class Job(NamedTuple):
@@ -80,7 +80,7 @@ def _tile(rows: int, zeros: Vec, job: Job, kind: int) -> None:
     _fetch_result(c, rows)
     for first in range(0, words - UNROLLED + 1, UNROLLED):
         for word in range(UNROLLED):
-            if word % (max(1, UNROLLED * 16 // PANEL)) == 0:
+            if word * PANEL % (UNROLLED * LINE // 4) == 0:  # once for every few lines of B
                 prefetch(ahead + pace * (first + word))
             sums = _add_word(sums, a + 4 * (first + word), pitch, b + 4 * PANEL * (first + word), kind)
     for word in range(words - words % UNROLLED, words):
@@ -129,10 +129,8 @@ def _add_crossed(sums: Vec, a: int, b0: Vec, b1: Vec) -> Vec:
 @helper
 def _finish_int16(job: Job, row: int, sums: Vec) -> None:
     a, b = job.a + row * job.pitch, job.b
-    own_terms = spread_like(a + 4 * OWN_TERM, sums), load_like(b + 4 * PANEL * OWN_TERM, PANEL, sums)
-    products = difference_as_float(sums, own_terms[0], own_terms[1]) * load_like(
-        b + 4 * PANEL * UNIT, PANEL, sums
-    )
+    own_a, own_b = spread_like(a + 4 * OWN_TERM, sums), load_like(b + 4 * PANEL * OWN_TERM, PANEL, sums)
+    products = difference_as_float(sums, own_a, own_b) * load_like(b + 4 * PANEL * UNIT, PANEL, sums)
     target = job.c.address + row * job.c.row_stride
     _finish(target, job.c.columns, products * spread_like(a + 4 * UNIT, sums), job.accumulate)
 
@@ -142,16 +140,16 @@ def _int16_tile(rows: int, zeros: Vec, job: Job) -> None:
     c, a, pitch, b, words, ahead, pace, _ = job
     s0 = s1 = s2 = s3 = zeros
     _fetch_result(c, rows)
-    for word in range(0, words, 2):
-        b0, b1 = (
-            load_like(b + 4 * PANEL * word, PANEL, zeros),
-            load_like(b + 4 * PANEL * (word + 1), PANEL, zeros),
-        )
-        prefetch(ahead + pace * word)
-        s0 = _add_crossed(s0, a + 4 * word, b0, b1)
-        s1 = _add_crossed(s1, a + 4 * word + pitch, b0, b1)
-        s2 = _add_crossed(s2, a + 4 * word + 2 * pitch, b0, b1)
-        s3 = _add_crossed(s3, a + 4 * word + 3 * pitch, b0, b1)
+    # Packing pads the depth with zeros, to whole vectors.
+    for first in range(0, words, UNROLLED):
+        prefetch(ahead + pace * first)
+        for offset in range(0, UNROLLED, 2):
+            left, right = a + 4 * (first + offset), b + 4 * PANEL * (first + offset)
+            b0, b1 = load_like(right, PANEL, zeros), load_like(right + 4 * PANEL, PANEL, zeros)
+            s0 = _add_crossed(s0, left, b0, b1)
+            s1 = _add_crossed(s1, left + pitch, b0, b1)
+            s2 = _add_crossed(s2, left + 2 * pitch, b0, b1)
+            s3 = _add_crossed(s3, left + 3 * pitch, b0, b1)
     _finish_int16(job, 0, s0)
     if rows > 1:
         _finish_int16(job, 1, s1)
