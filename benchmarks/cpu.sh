@@ -4,8 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 
-"$python" benchmarks/training.py --precisions auto,float32 small medium large
-"$python" benchmarks/training.py --rounds 3 awd batch-128 hidden-1024 odd batch-1 batch-256 characters \
-    250k-words gru-adamw tanh relu
-"$python" benchmarks/inference.py data/ptb/ptb.test.txt ${1:+--nbest "$1"} --cases small odd
+"$python" benchmarks/training.py --rounds 7 --precisions auto,float32 small medium large
+"$python" benchmarks/training.py --rounds 3 odd batch-1 batch-256 characters 250k-words gru-adamw tanh wide relu
+"$python" benchmarks/inference.py data/ptb/ptb.test.txt ${1:+--nbest "$1"}
 "$python" benchmarks/features.py data/ptb/ptb.train.txt

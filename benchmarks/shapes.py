@@ -35,7 +35,7 @@ CASES = {
     # Where cuDNN is strongest. Its own persistent kernel takes one float16 layer with round sizes.
     "batch-128": Case(650, (650, 650), 35, 0.5, batch_size=128),
     "hidden-1024": Case(1024, (1024,), 35, 0.5, batch_size=32),
-    # Nothing was tuned on these.
+    # Other sizes. No kernel has a special case for them, but block sizes were compared on some.
     "odd": Case(123, (331,), 27, 0.2, batch_size=13, vocabulary=7001),
     "batch-1": Case(128, (256,), 50, batch_size=1),
     "batch-256": Case(96, (160,), 16, 0.1, batch_size=256, vocabulary=3000),
@@ -43,6 +43,8 @@ CASES = {
     "250k-words": Case(256, (256,), 20, vocabulary=250_000),
     "gru-adamw": Case(300, (300, 300), 30, 0.3, batch_size=32, cell="gru", optimizer="adamw"),
     "tanh": Case(200, (400,), 20, batch_size=32, cell="tanh"),
+    # Nothing was tuned on these.
+    "wide": Case(421, (877,), 11, 0.25, batch_size=57, vocabulary=20_011),
     "relu": Case(77, (155, 155), 25, 0.1, batch_size=7, cell="relu", vocabulary=4000),
 }
 

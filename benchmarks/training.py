@@ -215,7 +215,7 @@ def main() -> None:
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
     args.peer_precisions = args.peer_precisions or ("tf32,float16,bfloat16" if on_gpu else "float32,bfloat16")
-    args.seconds = args.seconds or (0.1 if on_gpu else 2.0)
+    args.seconds = args.seconds or (0.1 if on_gpu else 1.0)
     if not on_gpu:
         from peak import peak_flops
 
