@@ -64,6 +64,17 @@ def test_results_do_not_depend_on_the_number_of_threads(name):
     assert_close(*results, 0)
 
 
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_threads_with_lanes_of_their_own_give_the_same_result(name, precision):
+    graph, results = make_graph(MODELS[name] | {"hidden": [70]}), []
+    for lanes_for_a_thread in (2, 100):
+        backend = CpuBackend(precision, threads=3)
+        backend.lanes_for_a_thread = lanes_for_a_thread
+        results.append(train_briefly(backend, graph, Shape(30, 11), AdamW(), 0.01))
+    assert_close(*results, 0)
+
+
 def test_threads_stay_within_what_the_job_was_given(monkeypatch):
     assert machine.default_threads() <= len(os.sched_getaffinity(0))
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")

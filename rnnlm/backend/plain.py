@@ -5,7 +5,7 @@ launch to the program being recorded. Arrays are two-dimensional, and integers a
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -254,11 +254,18 @@ class Backend:
 
     def recur(self, layer: recurrence.Recurrence, transposed_weight: Any) -> None:
         """Run a cell over a window. `transposed_weight` is `pack(layer.weight.T)`."""
-        recurrence.forward_by_steps(self, layer, transposed_weight)
+        with self.time_loop(layer):
+            recurrence.forward_by_steps(self, layer, transposed_weight)
 
     def recur_backward(self, layer: recurrence.Recurrence, d_output: Array, d_gates: list[Array]) -> None:
         """Fill the gradient, an operand [N, G H], of each of the cell's sets of gates."""
-        recurrence.backward_by_steps(self, layer, d_output, d_gates)
+        weight = self.pack(layer.weight)
+        with self.time_loop(layer):
+            recurrence.backward_by_steps(self, layer, weight, d_output, d_gates)
+
+    def time_loop(self, layer: recurrence.Recurrence) -> AbstractContextManager[None]:
+        """Hint that the maps and products within have a row for each lane, and that no row reads another."""
+        return nullcontext()
 
     def _store(self, name: str, out: Array, compute: Callable[[], Array], accumulate: bool) -> None:
         def work() -> None:

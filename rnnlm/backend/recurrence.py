@@ -124,9 +124,10 @@ def forward_by_steps(backend: "Backend", layer: Recurrence, transposed_weight: A
         backend.map(formula, outputs, *keeps, *gates, *biases, *layer.state)
 
 
-def backward_by_steps(backend: "Backend", layer: Recurrence, d_output: Array, d_gates: list[Array]) -> None:
+def backward_by_steps(
+    backend: "Backend", layer: Recurrence, weight: Any, d_output: Array, d_gates: list[Array]
+) -> None:
     formula = backward_formula(layer.cell)
-    weight = backend.pack(layer.weight)
     d_h = backend.zeros(layer.lanes, layer.size)
     d_state = [backend.zeros(layer.lanes, layer.size) for _ in layer.state]
     # No gradient comes from beyond the window, just as none crosses a reset.

@@ -1,6 +1,7 @@
 """The tuned CPU back end: each operation is one Numba kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +12,12 @@ from rnnlm.backend.cpu.arguments import Work, aligned_zeros
 from rnnlm.backend.cpu.bands import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.compiling import KernelFunction
 from rnnlm.backend.cpu.elementwise import formula_kernel
-from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram
+from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, chain
 from rnnlm.backend.cpu.simd import LINE
 from rnnlm.backend.formula import Formula, zero
 from rnnlm.backend.plain import Backend, Reorder, Softmax, as_list, round_up
 from rnnlm.backend.program import Array, Program
+from rnnlm.backend.recurrence import Recurrence
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class CpuBackend(Backend):
     row_alignment = LINE // 4
     # The least work that is worth a thread, in elements touched. A product's multiply-add counts a sixteenth.
     grain = 4096
+    # Enough to repay reading all the recurrent weights. Under 2, `map` would not share out rows.
+    lanes_for_a_thread = 16
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         if precision == "auto":
@@ -37,6 +41,7 @@ class CpuBackend(Backend):
         self.description = (
             f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {32 * machine.WIDTH}-bit vectors)"
         )
+        self._by_lanes = False
         self._scratch = self.zeros(self.threads, products.SCRATCH_BYTES // 4)
 
     def allocate(self, elements: int, dtype: Any) -> Array:
@@ -71,7 +76,7 @@ class CpuBackend(Backend):
         return Packed(b.T, panels)
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
-        self.launch("matmul", self._product(out, a, b, accumulate))
+        self.launch("matmul", self._product(out, a, b, accumulate, by_rows=self._by_lanes or None))
 
     def _product(self, out: Array, a: Array, b: Any, accumulate: bool, by_rows: bool | None = None) -> Work:
         """Threads share out the result as is cheapest, unless `by_rows` says how."""
@@ -134,6 +139,22 @@ class CpuBackend(Backend):
         self._by_bands(job.band, (WORDS, WHOLE, ROWS), d_weight, job.gradient.T, x)
         self._by_bands(job.band, (WHOLE, WORDS, ROWS), d_bias, ones, job.gradient)
 
+    @contextmanager
+    def time_loop(self, layer: Recurrence) -> Iterator[None]:
+        """Given enough lanes, each thread takes its own through the whole window, and waits for no other."""
+        if layer.lanes < self.lanes_for_a_thread * self.threads:
+            yield
+            return
+        self._by_lanes = True
+        try:
+            with self.record() as steps:
+                yield
+        finally:
+            self._by_lanes = False
+        works = [launch.work for launch in steps.launches]
+        table = np.array([(work.code, work.fields.ctypes.data) for work in works], np.int64)
+        self.launch("recurrence", replace(Work.of(chain, self.threads, table), alive=(table, *works)))
+
     def _by_bands(self, band: Array, axes: tuple[int, int, int], out: Array, a: Array, b: Array) -> None:
         """a @ b within each band. `axes` are the height, width and depth. A sum over rows is added to out."""
         whole = self._product(out, a, b, accumulate=axes[2] == ROWS, by_rows=axes[0] == WORDS)
@@ -146,7 +167,7 @@ class CpuBackend(Backend):
         return tuple(x.dtype == np.uint32 for x in inputs), tuple(x.shape[1] == 1 for x in inputs)
 
     def _threads_for(self, work: int) -> int:
-        return max(1, min(self.threads, work // self.grain))
+        return self.threads if self._by_lanes else max(1, min(self.threads, work // self.grain))
 
     def _start(self, name: str, kernel: KernelFunction, work: int, *arguments: Array | int | None) -> None:
         self.launch(name, Work.of(kernel, self._threads_for(work), *arguments))

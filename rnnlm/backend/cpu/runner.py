@@ -13,7 +13,7 @@ import time
 import numpy as np
 
 from rnnlm.backend.cpu import system
-from rnnlm.backend.cpu.arguments import aligned_zeros
+from rnnlm.backend.cpu.arguments import aligned_zeros, at, matrix
 from rnnlm.backend.cpu.compiling import callable_without_gil, helper, routine
 from rnnlm.backend.cpu.simd import LINE, read_int64, write_int64
 from rnnlm.backend.program import Program, Timings
@@ -73,6 +73,14 @@ def _walk(table: int, thread: int) -> None:
             write_int64(row + 8 * NANOSECONDS, read_int64(row + 8 * NANOSECONDS) + now - clock)
             clock = now
     system.swap_float_mode(mode)
+
+
+def chain(arguments: int, thread: int, threads: int) -> None:
+    """Kernels whose parts each read only what the same part wrote, and so need no barriers between them."""
+    kernels = matrix(arguments, 0)
+    for row in range(kernels.rows):
+        code, own_arguments = read_int64(at(kernels, row, CODE)), read_int64(at(kernels, row, ARGUMENTS))
+        system.call_kernel(code, own_arguments, thread, threads)
 
 
 def _lead(crew: int, table: int, threads: int) -> None:
