@@ -5,7 +5,6 @@ Each figure comes from a fresh process on one core. Needs about 1 GB of temporar
 
 import multiprocessing
 import os
-import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+from training import peak_megabytes
 
 from rnnlm.config import DataConfig, Mode
 from rnnlm.corpus.reader import Reader
@@ -33,10 +33,6 @@ def write_text(path: Path, millions: int) -> None:
     million = "".join(tokens)
     with path.open("w") as file:
         file.writelines([million] * millions)
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def prepare(path: Path) -> str:

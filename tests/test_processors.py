@@ -29,7 +29,8 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen + " o
 COMPILE_ONLY = """
 import numba
 from rnnlm.backend.cpu import products
-print(numba.cfunc("void(int64, int64, int64)")(products.multiply_bfloat16)._library.get_asm_str())
+kernel = products.kernel(products.multiply, "bfloat16")
+print(numba.cfunc("void(int64, int64, int64)")(kernel)._library.get_asm_str())
 """
 
 

@@ -80,17 +80,18 @@ class TrieScorer:
             graph.output, ClassOutput
         )
         pool: dict[str, Array] = {}
-        self._bulk = False
-        self._window = functools.cache(lambda shape: _Window(graph, weights, shape, pool, self._bulk))
+        self._window = functools.cache(
+            lambda shape: _Window(graph, weights, shape, pool, graph.is_bulk(self._tokens_seen))
+        )
         self._graph, self._tokens_seen = graph, 0
         # Under a large vocabulary, fewer rows keep the windows' logits small.
         self._most_rows = max(BUSY_ROWS, weights.backend.logits_per_chunk // 2 // graph.output.size)
 
     def logprobs(self, sentences: Sequence[bytes]) -> dict[bytes, np.ndarray]:
         """ln P of each token of some distinct sentences, each given as its int32 ids, </s> last."""
+        was_bulk = self._graph.is_bulk(self._tokens_seen)
         self._tokens_seen += sum(map(len, sentences)) // 4
-        if not self._bulk and self._graph.is_bulk(self._tokens_seen):
-            self._bulk = True
+        if self._graph.is_bulk(self._tokens_seen) and not was_bulk:
             self._window.cache_clear()
         ordered = sorted(sentences)
         scores: list[np.ndarray] = []

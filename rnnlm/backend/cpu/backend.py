@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnlm.backend.cpu import bands, machine, products, row_kernels
+from rnnlm.backend.cpu import bands, machine, packing, products, row_kernels
 from rnnlm.backend.cpu.arguments import Work, aligned_zeros
 from rnnlm.backend.cpu.bands import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.compiling import KernelFunction
@@ -52,7 +52,7 @@ class CpuBackend(Backend):
         if learning:
             # Each chunk packs the weight twice and adds to its gradient, which takes many rows to repay.
             return min(3 * most, max(2 * products.BLOCK_DEPTH, cached))
-        return min(most, max(5 * products.BLOCK_ROWS, cached))
+        return min(most, max(5 * packing.BLOCK_ROWS, cached))
 
     def new_program(self) -> Program:
         return CompiledProgram()
@@ -70,9 +70,11 @@ class CpuBackend(Backend):
 
     def pack(self, b: Array) -> Packed:
         panels = self.zeros(
-            -(-b.shape[1] // machine.PANEL), products.panel_size(len(b), products.KINDS[self.precision])
+            -(-b.shape[1] // machine.PANEL), products.panel_size(len(b), packing.KINDS[self.precision])
         )
-        self._start("pack", getattr(products, f"pack_{self.precision}"), b.size, panels, b.T, self._scratch)
+        self._start(
+            "pack", products.kernel(products.pack_panels, self.precision), b.size, panels, b.T, self._scratch
+        )
         return Packed(b.T, panels)
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
@@ -92,10 +94,11 @@ class CpuBackend(Backend):
             )
             return own_rows * own_columns + 10 * (own_rows + own_columns)
 
-        down = min((down for down in range(1, threads + 1) if threads % down == 0), key=cost)
-        if by_rows is not None:
+        if by_rows is None:
+            down = min((down for down in range(1, threads + 1) if threads % down == 0), key=cost)
+        else:
             down = threads if by_rows else 1
-        kernel = getattr(products, f"multiply_{self.precision}")
+        kernel = products.kernel(products.multiply, self.precision)
         return Work.of(kernel, threads, out, a, transposed, panels, self._scratch, accumulate, down)
 
     def gather(self, out: Array, table: Array, ids: Array) -> None:

@@ -35,16 +35,19 @@ from rnnlm.backend.cpu.simd import (
 Place = tuple[int, int]  # an address, and the bytes from one run or panel to the next
 
 FLOAT32, BFLOAT16, INT16 = range(3)
+KINDS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "int16": INT16}
 HEADER_WORDS = 2
 UNIT, OWN_TERM = -2, -1  # their places, from the first word of an int16 run
 # Under 2^14, so that an int16 holds the sum of two numbers.
 INT16_LENGTH = 16_000.0
 # Added to a run's squared length, to stand for the squares that underflow.
 LEAST_SQUARE = 1e-34
+BLOCK_ROWS = 72  # in a block of A
 # Runs that are measured at once, and then rounded while they are still in cache.
-STRIP = -(-72 // PANEL) * PANEL
+STRIP = -(-BLOCK_ROWS // PANEL) * PANEL
 # In bytes: a square to transpose, and the gains of a strip.
-WORKSPACE = 4 * (WIDTH * WIDTH + STRIP)
+GAINS_START = 4 * WIDTH * WIDTH
+WORKSPACE = GAINS_START + 4 * STRIP
 
 
 @helper
@@ -87,7 +90,7 @@ def _line(m: Matrix, source: int, runs: int, depth: int, gain: int, along_depth:
 @helper
 def _copy(m: Matrix, into: Place, as_panels: bool, along_depth: bool, kind: int, workspace: int) -> None:
     """Square by square, and with zeros beyond the edges."""
-    square, gains = workspace, workspace + 4 * WIDTH * WIDTH
+    square, gains = workspace, workspace + GAINS_START
     words = word_count(m.columns, kind)
     runs = (m.rows + PANEL - 1) // PANEL * PANEL if as_panels else m.rows
     turning, pitch = along_depth == as_panels, 4 * PANEL if as_panels else into[1]
@@ -153,7 +156,7 @@ def _measure(m: Matrix, gains: int) -> None:
 
 @helper
 def _write_headers(runs: int, words: int, into: Place, as_panels: bool, workspace: int) -> None:
-    square, gains = workspace, workspace + 4 * WIDTH * WIDTH
+    square, gains = workspace, workspace + GAINS_START
     for run in range(0, runs, PANEL if as_panels else 1):
         first = _place(into, as_panels, run, 0)
         if as_panels:
@@ -184,7 +187,7 @@ def pack(m: Matrix, into: Place, as_panels: bool, kind: int, workspace: int) -> 
     for run in range(0, m.rows, step):
         strip, target = part(m, run, run + step, 0, m.columns), (_place(into, as_panels, run, 0), into[1])
         if kind == INT16:
-            _measure(strip, workspace + 4 * WIDTH * WIDTH)
+            _measure(strip, workspace + GAINS_START)
         if m.column_stride == 4:
             _copy(strip, target, as_panels, True, kind, workspace)
         else:

@@ -10,7 +10,19 @@ from llvmlite import ir
 
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import FAST_INT16, NATIVE_BFLOAT16, WIDTH
-from rnnlm.backend.cpu.simd import INT, WHOLES, Vec, as_real, as_whole, call, primitive, real, shuffle, whole
+from rnnlm.backend.cpu.simd import (
+    INT,
+    ROUNDER,
+    WHOLES,
+    Vec,
+    as_real,
+    as_whole,
+    call,
+    primitive,
+    real,
+    shuffle,
+    whole,
+)
 
 SHORT = ir.IntType(16)
 
@@ -97,6 +109,5 @@ def bfloat16_pair(low: Vec, high: Vec) -> Vec:
 @helper
 def int16_pair(low: Vec, high: Vec, gain: Vec) -> Vec:
     """Round both, times the gain, to whole numbers, and join them."""
-    # Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
-    a, b = as_whole(low * gain + real(12582912.0)), as_whole(high * gain + real(12582912.0))
+    a, b = as_whole(low * gain + real(ROUNDER)), as_whole(high * gain + real(ROUNDER))
     return as_real((a & whole(0xFFFF)) ^ (b << whole(16)))

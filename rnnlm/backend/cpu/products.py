@@ -4,14 +4,17 @@ BLAS has no 16-bit product, and its threads would fight the runner's for the cor
 second-level cache, and each panel of B passes over it in tiles.
 """
 
+from typing import Any
+
 from rnnlm.backend.cpu.arguments import Matrix, at, matrix, number, part, share
-from rnnlm.backend.cpu.compiling import helper
+from rnnlm.backend.cpu.compiling import KernelFunction, from_source, helper
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
 from rnnlm.backend.cpu.packing import (
-    BFLOAT16,
+    BLOCK_ROWS,
     FLOAT32,
     HEADER_WORDS,
     INT16,
+    KINDS,
     WORKSPACE,
     Place,
     header_words,
@@ -22,9 +25,8 @@ from rnnlm.backend.cpu.packing import (
 from rnnlm.backend.cpu.simd import LINE, prefetch
 from rnnlm.backend.cpu.tiles import Job, any_tile, tile_rows, wide_tile
 
-# The largest blocks, in words.
+# The largest blocks, in words, beside BLOCK_ROWS.
 BLOCK_DEPTH = 416
-BLOCK_ROWS = 72
 BLOCK_COLUMNS = 1536
 # Each thread's scratch, in bytes: the packing's workspace, a block of A, a block of B.
 A_PITCH = 4 * (BLOCK_DEPTH + 16)
@@ -85,7 +87,7 @@ def panel_size(depth: int, kind: int) -> int:
 
 
 @helper
-def _multiply(arguments: int, thread: int, threads: int, kind: int) -> None:
+def multiply(arguments: int, thread: int, threads: int, kind: int) -> None:
     """Arguments: C, A, B transposed, B's panels if it is packed, scratch, accumulate, threads down C.
 
     `bands.multiply_by_bands` counts on the first three being in this order.
@@ -134,7 +136,7 @@ def _multiply(arguments: int, thread: int, threads: int, kind: int) -> None:
 
 
 @helper
-def _pack_panels(arguments: int, thread: int, threads: int, kind: int) -> None:
+def pack_panels(arguments: int, thread: int, threads: int, kind: int) -> None:
     """Arguments: the panels, B transposed, scratch."""
     panels, b, scratch = matrix(arguments, 0), matrix(arguments, 1), at(matrix(arguments, 2), thread, 0)
     first, end = share(b.rows, PANEL, thread, threads)
@@ -151,28 +153,9 @@ def _pack_panels(arguments: int, thread: int, threads: int, kind: int) -> None:
         )
 
 
-KINDS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "int16": INT16}
-
-
-def multiply_float32(arguments: int, thread: int, threads: int) -> None:
-    _multiply(arguments, thread, threads, FLOAT32)
-
-
-def multiply_bfloat16(arguments: int, thread: int, threads: int) -> None:
-    _multiply(arguments, thread, threads, BFLOAT16)
-
-
-def multiply_int16(arguments: int, thread: int, threads: int) -> None:
-    _multiply(arguments, thread, threads, INT16)
-
-
-def pack_float32(arguments: int, thread: int, threads: int) -> None:
-    _pack_panels(arguments, thread, threads, FLOAT32)
-
-
-def pack_bfloat16(arguments: int, thread: int, threads: int) -> None:
-    _pack_panels(arguments, thread, threads, BFLOAT16)
-
-
-def pack_int16(arguments: int, thread: int, threads: int) -> None:
-    _pack_panels(arguments, thread, threads, INT16)
+def kernel(body: Any, precision: str) -> KernelFunction:
+    """`multiply` or `pack_panels` with its kind a constant, so that the other kinds' code is left out."""
+    return from_source(
+        f"from {__name__} import {body.__name__} as body\n\n\n"
+        f"def kernel(arguments, thread, threads):\n    body(arguments, thread, threads, {KINDS[precision]})\n"
+    )

@@ -17,6 +17,7 @@ from rnnlm.backend.cpu.machine import PANEL, WIDTH
 
 Vec = Any
 LOG2_E = 1.4426950408889634
+ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest whole number in the low bits
 LINE = 64  # bytes in a cache line
 FLOAT, INT, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(1)
 
@@ -270,9 +271,9 @@ def maximum(a: Vec, b: Vec) -> Vec:
 def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
     """(2^n, 2^f - 1) with e^x = 2^(n + f). For x up to 88; 2^n is 0 below -87.7."""
     x = maximum(real(-88.0), x)
-    # Adding 1.5 * 2^23 rounds to a whole number and leaves it, plus the exponent's bias, in the low bits.
-    shifted = multiply_add(x, real(LOG2_E), real(12582912.0 + 127))
-    f = multiply_add(x, real(LOG2_E), real(12582912.0 + 127) - shifted)
+    # The low bits get n plus the exponent's bias.
+    shifted = multiply_add(x, real(LOG2_E), real(ROUNDER + 127))
+    f = multiply_add(x, real(LOG2_E), real(ROUNDER + 127) - shifted)
     # The polynomial with the least relative error, 1e-8, for f within a half of zero.
     high = real(0.00961823749) + f * (real(0.00133907356) + f * real(0.000154035127))
     rest = f * (real(0.693147188) + f * (real(0.240226498) + f * (real(0.0555035743) + f * high)))
