@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Times everything on the CPU, in about half an hour. An argument names n-best lists to score.
+# Times everything on the CPU. An argument names n-best lists to score.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
