@@ -28,7 +28,7 @@ import rnnlm
 from rnnlm.config import ModelConfig
 from rnnlm.corpus.text import EOS, UNK, read_lines
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.inference.nbest import read_nbest
+from rnnlm.formats.nbest import read_nbest
 from rnnlm.model.file import SavedModel, build_graph
 from rnnlm.model.graph import layer_configs
 from rnnlm.model.parameters import initial_values

@@ -68,8 +68,8 @@ class Peer:
             first += len(batch)
             ids = np.full((1 + longest, len(batch)), -1)
             ids[0] = self.eos
-            for lane, number in enumerate(batch):
-                ids[1 : 1 + len(sentences[number]), lane] = sentences[number]
+            for sequence, number in enumerate(batch):
+                ids[1 : 1 + len(sentences[number]), sequence] = sentences[number]
             counted = np.flatnonzero(ids[1:] >= 0)
             inputs, targets, rows, owners = (
                 torch.from_numpy(array).to(self.device)

@@ -80,7 +80,7 @@ class Model(nn.Module):
 
 
 def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[], None]:
-    """Return a function that trains on the next window of `ids`, [time, lane]."""
+    """Return a function that trains on the next window of `ids`, [time, sequence]."""
     warnings.filterwarnings("ignore", "RNN module weights are not part")
     precision, *extras = mode.split("+")
     torch.set_flush_denormal(True)

@@ -15,11 +15,11 @@ import numpy as np
 from training import peak_megabytes
 
 from rnnlm.config import DataConfig, Mode
-from rnnlm.corpus.reader import Reader
 from rnnlm.corpus.tokens import tokenize
 from rnnlm.corpus.vocab import build_vocabulary
+from rnnlm.reader import Reader
 
-WORDS, LANES, WINDOW = 10_000, 32, 32
+WORDS, SEQUENCES, WINDOW = 10_000, 32, 32
 
 
 def write_text(path: Path, millions: int) -> None:
@@ -53,7 +53,7 @@ def read(path: Path, mode: Mode) -> str:
         tokenize([path], vocabulary),
         vocabulary,
         mode=mode,
-        lanes=LANES,
+        sequences=SEQUENCES,
         window=WINDOW,
         shuffle_seed=(1, 1),
         training_seed=(1, 1),

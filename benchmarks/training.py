@@ -31,15 +31,19 @@ _prepared: dict[str, Any] = {}  # in a contender's process: by mode, a cached ma
 
 def open_reader(case: Case, text: Path, window: int):
     from rnnlm.config import DataConfig
-    from rnnlm.corpus.reader import Reader
     from rnnlm.corpus.tokens import tokenize
     from rnnlm.corpus.vocab import build_vocabulary
+    from rnnlm.reader import Reader
 
     vocabulary = build_vocabulary(
         DataConfig(train=str(text), valid="", vocab_size=case.vocabulary), [text], None
     )
     return Reader(
-        tokenize([text], vocabulary, "skip"), vocabulary, mode="stream", lanes=case.batch_size, window=window
+        tokenize([text], vocabulary, "skip"),
+        vocabulary,
+        mode="stream",
+        sequences=case.batch_size,
+        window=window,
     )
 
 
@@ -73,7 +77,7 @@ def prepare_rnnlm(case: Case, modes: list[str], device: str, text: Path) -> str:
         assert np.isfinite(learner.tally()[0])
 
     def step() -> None:
-        learner.step(*next(batches), LRATES[case.optimizer])
+        learner.step(next(batches), LRATES[case.optimizer])
 
     _keep(modes[0], lambda: step, wait)
     return f"rnnlm on {backend.description} in {backend.precision}"
@@ -83,7 +87,7 @@ def prepare_peer(case: Case, modes: list[str], device: str, text: Path) -> str:
     import peer
     import torch
 
-    ids = next(open_reader(case, text, 900_000 // case.batch_size).batches()).planes[0]
+    ids = next(open_reader(case, text, 900_000 // case.batch_size).batches()).inputs
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     notes = ""
     for mode in modes:

@@ -14,20 +14,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from pathlib import Path
 
+    from rnnlm.api import Model
     from rnnlm.config import Config
-    from rnnlm.inference.arpa import ArpaModel
-    from rnnlm.inference.dynamic import Dynamic
-    from rnnlm.inference.evaluation import Evaluation
-    from rnnlm.inference.model import Model
-    from rnnlm.inference.prediction import State
-    from rnnlm.inference.scoring import Score
+    from rnnlm.decoding.prediction import State
+    from rnnlm.decoding.scoring import Score
+    from rnnlm.evaluation.dynamic import Dynamic
+    from rnnlm.evaluation.text import Evaluation
+    from rnnlm.formats.arpa import ArpaModel
     from rnnlm.precision import Precision
-    from rnnlm.trainer import EpochResult
+    from rnnlm.training.progress import EpochResult
 
 __version__ = "0.2.0"
 __all__ = [
     "ArpaModel",
+    "Config",
     "Dynamic",
+    "EpochResult",
     "Evaluation",
     "InputError",
     "Model",
@@ -40,12 +42,14 @@ __all__ = [
 ]
 
 _MODULE_OF = {
-    "ArpaModel": "arpa",
-    "Dynamic": "dynamic",
-    "Evaluation": "evaluation",
-    "Model": "model",
-    "Score": "scoring",
-    "State": "prediction",
+    "ArpaModel": "formats.arpa",
+    "Config": "config",
+    "EpochResult": "training.progress",
+    "Dynamic": "evaluation.dynamic",
+    "Evaluation": "evaluation.text",
+    "Model": "api",
+    "Score": "decoding.scoring",
+    "State": "decoding.prediction",
 }
 
 
@@ -55,8 +59,8 @@ def load(
     """Load a model file, or the best model of a run directory."""
     from pathlib import Path
 
+    from rnnlm.api import Model
     from rnnlm.backend import open_backend
-    from rnnlm.inference.model import Model
     from rnnlm.model.file import SavedModel
 
     return Model(SavedModel.read(Path(path).expanduser()), open_backend(device, precision, threads))
@@ -72,7 +76,7 @@ def train(
     """Train, or continue, the run of a config file or recipe. `overrides` are as for `--set`."""
     from rnnlm import trainer
     from rnnlm.config import Config
-    from rnnlm.config_file import load_config
+    from rnnlm.config.parse import load_config
 
     if not isinstance(config, Config):
         config = load_config(config, overrides)
@@ -86,4 +90,4 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of 
     def __getattr__(name: str) -> type:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'rnnlm' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"rnnlm.inference.{_MODULE_OF[name]}"), name)
+        return getattr(importlib.import_module(f"rnnlm.{_MODULE_OF[name]}"), name)

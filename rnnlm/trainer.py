@@ -7,17 +7,17 @@ from contextlib import closing
 from time import perf_counter
 
 from rnnlm.backend import open_backend
-from rnnlm.config import Config
-from rnnlm.corpus.reader import Batch
-from rnnlm.data_files import data_path
+from rnnlm.config.data_files import data_path
+from rnnlm.config.schema import Config
 from rnnlm.errors import RnnlmError
+from rnnlm.evaluation.perplexity import perplexity
+from rnnlm.evaluation.validation import score_test_text
 from rnnlm.model.file import SavedModel
-from rnnlm.model.perplexity import perplexity
+from rnnlm.reader import Batch
 from rnnlm.training.progress import EpochResult
 from rnnlm.training.reporter import log_epoch_time, log_profile
 from rnnlm.training.run import Run, open_run
 from rnnlm.training.schedule import epoch_rates, is_averaging, is_finished, warm_up
-from rnnlm.training.validation import score_test_text
 
 logger = logging.getLogger("rnnlm")
 
@@ -63,9 +63,9 @@ def _run_epoch(run: Run, batches: Iterator[Batch]) -> EpochResult:
 
     with reporter.training_pass():
         while progress.tokens < run.epoch_tokens:
-            planes, tokens = reporter.read(batches)
-            learner.step(planes, tokens, rate_at(progress.tokens) * warm_up(train, learner.steps), averaging)
-            progress.tokens += tokens
+            batch = reporter.read(batches)
+            learner.step(batch, rate_at(progress.tokens) * warm_up(train, learner.steps), averaging)
+            progress.tokens += batch.tokens
             # A step does not wait for the device, but a tally does, so it is seldom taken.
             if workers.any(keeper.is_due() or reporter.is_due()):
                 reporter.report(*_tally(run))

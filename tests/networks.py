@@ -4,10 +4,10 @@ import numpy as np
 from msgspec import convert
 
 from rnnlm.config import ModelConfig
-from rnnlm.corpus.reader import KEEP, MASK
 from rnnlm.model.graph import Graph, layer_configs
 from rnnlm.model.layer import Lexicon
 from rnnlm.model.parameters import Weights, initial_values
+from rnnlm.reader import Batch
 from rnnlm.training.learner import Learner
 
 
@@ -51,12 +51,12 @@ def make_weights(backend, graph, spread=0.5):
     return weights
 
 
-def make_planes(shape, words, seed=0):
+def make_batch(shape, words, seed=0):
     """A batch with repeated words, resets and padding."""
     random = np.random.default_rng(seed)
-    planes = (random.random((4, shape.steps, shape.all_lanes)) ** 2 * words).astype(np.int32)
-    planes[[KEEP, MASK]] = random.random(planes[:2].shape) < 0.8
-    return planes
+    fields = (random.random((4, shape.steps, shape.all_sequences)) ** 2 * words).astype(np.int32)
+    fields[2:] = random.random(fields[:2].shape) < 0.8
+    return Batch(*fields)
 
 
 def train_briefly(backend, graph, shape, optimizer, lrate, steps=2, spread=0.5, clip=0.25):
@@ -65,7 +65,7 @@ def train_briefly(backend, graph, shape, optimizer, lrate, steps=2, spread=0.5, 
     learner = Learner(graph, weights, shape, optimizer, clip=clip, averaging=True)
     before = learner.snapshot()
     for step in range(steps):
-        learner.step(make_planes(shape, graph.output.size, step), shape.rows, lrate, averaging=True)
+        learner.step(make_batch(shape, graph.output.size, step), lrate, averaging=True)
     return {name: value - before[name] for name, value in learner.snapshot().items()}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnlm.config_file import load_config
+from rnnlm.config.parse import load_config
 from rnnlm.trainer import train
 from rnnlm.training.checkpoint import Checkpoint
 

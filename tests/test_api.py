@@ -10,8 +10,8 @@ from networks import MODELS
 from tiny_models import reference_logprobs, save_tiny_model, tiny_model
 
 import rnnlm
+from rnnlm import api as model_module
 from rnnlm.backend.plain import Backend
-from rnnlm.inference import model as model_module
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,7 +31,7 @@ def test_every_public_name_exists():
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_steps_follow_reordered_hypotheses(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(model_module, "STEP_LANES", 4)
+    monkeypatch.setattr(model_module, "STEP_SEQUENCES", 4)
     model = rnnlm.load(save_tiny_model(tmp_path, kind), device="cpu")
     _, empty = model.start()
     _, state = model.step(model.encode("the a b"), empty[[0, 0, 0]])

@@ -7,7 +7,7 @@ import pytest
 
 from rnnlm.corpus import text
 from rnnlm.errors import InputError
-from rnnlm.inference.arpa import ArpaModel
+from rnnlm.formats.arpa import ArpaModel
 
 ARPA = """\\data\\
 ngram 1=5

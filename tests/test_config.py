@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from rnnlm import config_file
-from rnnlm.config_file import (
+from rnnlm.config import parse as config_file
+from rnnlm.config.data_files import data_path, require_data, training_files
+from rnnlm.config.parse import (
     config_to_toml,
     load_config,
     recipe_names,
 )
-from rnnlm.data_files import data_path, require_data, training_files
 from rnnlm.errors import InputError
 
 MINIMAL = '[data]\ntrain = "train.txt"\nvalid = "valid.txt"\n'
@@ -166,5 +166,5 @@ def test_recipes_are_relative_to_the_current_directory(tmp_path, monkeypatch):
 
 
 def test_loading_a_config_does_not_import_numpy():
-    script = "import sys, rnnlm.config_file; sys.exit('numpy' in sys.modules)"
+    script = "import sys, rnnlm.config.parse; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

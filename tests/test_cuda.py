@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from networks import MODELS, SMALL, assert_close, make_graph, make_planes, make_weights, train_briefly
+from networks import MODELS, SMALL, assert_close, make_batch, make_graph, make_weights, train_briefly
 
 from rnnlm.backend import cuda, open_backend
 from rnnlm.backend.cuda import source
@@ -16,7 +16,7 @@ from rnnlm.backend.cuda.driver import NVRTC_OPTIONS
 from rnnlm.backend.cuda.plans import Plan, plans
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import InputError, RnnlmError
-from rnnlm.model.evaluator import Evaluator
+from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.layer import Shape
 from rnnlm.model.parameters import Weights
 from rnnlm.training.learner import Learner
@@ -28,7 +28,7 @@ def persistent_launches(learner):
 
 
 @pytest.mark.parametrize(
-    ("cell", "size", "lanes", "keys"),
+    ("cell", "size", "sequences", "keys"),
     [
         ("lstm", 45, 19, {"units": 8, "warps": 8, "split": 2, "groups": 1, "launches": 1}),
         ("lstm", 70, 9, {"units": 12, "warps": 8, "split": 4, "groups": 1, "launches": 1}),
@@ -36,16 +36,16 @@ def persistent_launches(learner):
         ("tanh", 150, 5, {"units": 20, "warps": 8, "split": 1, "groups": 1, "launches": 1}),
     ],
 )
-def test_persistent_kernels_under_each_kind_of_plan(driver, cell, size, lanes, keys):
+def test_persistent_kernels_under_each_kind_of_plan(driver, cell, size, sequences, keys):
     if keys["split"] > 1 and driver.capability < 90:
         pytest.skip("needs thread block clusters")
     backend, graph = CudaBackend(driver, "bfloat16"), make_graph(SMALL | {"cell": cell, "hidden": [size]})
 
     def forced(layer, backward):
-        plan = Plan(size, layer.cell.gates, lanes, backward, **keys)
+        plan = Plan(size, layer.cell.gates, sequences, backward, **keys)
         return [plan if backward else replace(plan, split=1)]
 
-    backend.plans, shape = forced, Shape(5, lanes)
+    backend.plans, shape = forced, Shape(5, sequences)
     assert (
         persistent_launches(Learner(graph, make_weights(backend, graph), shape, Sgd()))
         == 2 * keys["launches"]
@@ -92,7 +92,7 @@ def test_a_model_scores_the_same_on_either_device(gpu, name):
     graph, shape = make_graph(MODELS[name]), Shape(9, 2)
     backends = open_backend("cuda", "float32"), open_backend("cpu", "float32")
     scores = [
-        Evaluator(graph, make_weights(b, graph), shape).logprobs(make_planes(shape, 23)) for b in backends
+        Evaluator(graph, make_weights(b, graph), shape).logprobs(make_batch(shape, 23)) for b in backends
     ]
     np.testing.assert_allclose(*scores, rtol=1e-5)
 
@@ -100,7 +100,7 @@ def test_a_model_scores_the_same_on_either_device(gpu, name):
 def test_profiling_times_each_operation(gpu):
     graph, shape = make_graph(MODELS["lstm"]), Shape(4, 3)
     learner = Learner(graph, make_weights(CudaBackend(gpu, profile=True), graph), shape, Sgd())
-    learner.step(make_planes(shape, 23), shape.rows, 1.0)
+    learner.step(make_batch(shape, 23), 1.0)
     assert learner.seconds()["output", "softmax"] > 0
 
 

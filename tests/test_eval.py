@@ -8,7 +8,7 @@ from tiny_models import ARPA, WORDS, reference_logprobs, run, save_tiny_model, t
 
 import rnnlm
 from rnnlm.corpus.units import SPACE, Pieces, train_sentencepiece
-from rnnlm.inference.mixing import best_weight
+from rnnlm.evaluation.mixing import best_weight
 from rnnlm.model import exact
 
 LINES = ["the market fell", "zebra <unk> rose", "the market"]
@@ -60,8 +60,8 @@ def test_counts_and_perplexity_in_each_mode(tmp_path, text, mode, other):
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "sigmoid", "graph"])
 @pytest.mark.parametrize("forgets", [True, False])
-def test_a_long_stream_scores_as_one_lane_would(tmp_path, monkeypatch, kind, forgets):
-    monkeypatch.setattr(exact, "SHORTEST_JOINED_LANE", 1000)
+def test_a_long_stream_scores_as_one_sequence_would(tmp_path, monkeypatch, kind, forgets):
+    monkeypatch.setattr(exact, "SHORTEST_JOINED_SEQUENCE", 1000)
     monkeypatch.setattr(exact, "LONGEST_OVERRUN", 700)
     saved = tiny_model(kind, "stream")
     if not forgets and kind != "sigmoid":
@@ -73,8 +73,8 @@ def test_a_long_stream_scores_as_one_lane_would(tmp_path, monkeypatch, kind, for
     random = np.random.default_rng(0)
     lines = [" ".join(random.choice([*WORDS[2:], "zebra"], random.integers(1, 9))) for _ in range(801)]
     joined = []
-    join = exact._join_lanes
-    monkeypatch.setattr(exact, "_join_lanes", lambda *given: joined.append(join(*given)) or joined[0])
+    join = exact._join_sequences
+    monkeypatch.setattr(exact, "_join_sequences", lambda *given: joined.append(join(*given)) or joined[0])
     result, logprobs = rnnlm.load(tmp_path, device="cpu").perplexity(lines), reference_logprobs(saved, *lines)
     known = np.array([word != "zebra" for line in lines for word in (*line.split(), "</s>")])
     assert result.logprob == pytest.approx(logprobs.sum(), rel=3e-7)

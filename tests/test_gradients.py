@@ -3,40 +3,41 @@
 import numpy as np
 import pytest
 import torch
-from networks import MODELS, SMALL, make_graph, make_planes, make_weights
+from networks import MODELS, SMALL, make_batch, make_graph, make_weights
 from torch import nn
 
 from rnnlm.backend.plain import Backend
-from rnnlm.corpus.reader import INPUTS, KEEP, MASK, TARGETS
-from rnnlm.model.evaluator import Evaluator
+from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.network import Network
-from rnnlm.model.outputs import EXACT
+from rnnlm.model.outputs.sampled import EXACT
 from rnnlm.model.parameters import Gradients
+from rnnlm.reader import Batch
 from rnnlm.training.learner import Learner
 from rnnlm.training.optimizers import AdamW, Sgd
 
 SHAPE, WORDS = Shape(5, 3), 23
 
 
-def sampled_logprob(network, tensors, planes):
+def sampled_logprob(network, tensors, batch):
     """What a sampled softmax trains on: the target against the samples, each weighted by 1 / its chance."""
     output = network.graph.output
     logits = (
-        network.window.values[output.config.inputs[0]] @ tensors[output.names[0]].T + tensors[output.names[1]]
+        network.context.values[output.config.inputs[0]] @ tensors[output.names[0]].T
+        + tensors[output.names[1]]
     )
-    samples, targets = network.feed.host["samples"].T, planes[TARGETS].reshape(-1, 1)
+    samples, targets = network.feed.host["samples"].T, batch.targets.reshape(-1, 1)
     own = np.take_along_axis(logits, targets, axis=1)
     others = np.exp(logits[:, samples[0]]) / output.chances[samples] * (samples != targets)
     return own - np.log(np.exp(own) + others.sum(axis=1, keepdims=True))
 
 
-def penalties(network, planes):
+def penalties(network, batch):
     total = 0.0
     for layer in network.graph.layers.values():
         if layer.config.type == "penalty":
-            x = network.window.values[layer.name].reshape(SHAPE.steps, SHAPE.lanes, -1)
-            counted, joined = planes[MASK, :, :, None], (planes[MASK] * planes[KEEP])[1:, :, None]
+            x = network.context.values[layer.name].reshape(SHAPE.steps, SHAPE.sequences, -1)
+            counted, joined = batch.mask[:, :, None], (batch.mask * batch.keep)[1:, :, None]
             total += layer.config.ar * np.mean(counted * x**2) + layer.config.tar * np.mean(
                 joined * np.diff(x, axis=0) ** 2
             )
@@ -48,26 +49,27 @@ def penalties(network, planes):
 def test_gradients_match_finite_differences(name, logits_per_chunk):
     backend, graph, random = Backend("float64"), make_graph(MODELS[name]), np.random.default_rng(1)
     backend.logits_per_chunk = logits_per_chunk
-    weights, gradients, planes = (
+    weights, gradients, batch = (
         make_weights(backend, graph),
         Gradients(backend, graph.tensors),
-        make_planes(SHAPE, WORDS),
+        make_batch(SHAPE, WORDS),
     )
     network = Network(graph, weights, Phase.TRAIN, SHAPE, gradients)
     with backend.record() as program:
-        network.record_loss()
-    network.planes[...] = planes
+        network.forward()
+        network.backward()
+    network.load(batch)
     network.draw(seed=1, step=2)
-    states = {name: random.normal(size=state.shape) for name, state in network.window.state.items()}
+    states = {name: random.normal(size=state.shape) for name, state in network.context.state.items()}
 
     def loss(tensors):
         weights.upload(tensors)
         for name, state in states.items():
-            network.window.state[name][...] = state
+            network.context.state[name][...] = state
         program.run(EXACT)
         sampling = graph.output.config.type == "sampled"
-        logprob = sampled_logprob(network, tensors, planes) if sampling else network.window.logprob
-        return -np.mean(logprob.ravel() * planes[MASK].ravel()) + penalties(network, planes)
+        logprob = sampled_logprob(network, tensors, batch) if sampling else network.context.logprob
+        return -np.mean(logprob.ravel() * batch.mask.ravel()) + penalties(network, batch)
 
     start = weights.download()
     loss(start)
@@ -96,19 +98,19 @@ class TorchModel(nn.Module):
             self.tensors.pop("rnn0.bias_hh").requires_grad_(False).zero_()
         for name, weight in self.tensors.items():
             weight.data.copy_(torch.from_numpy(tensors[name]))
-        self.state = [torch.zeros(1, SHAPE.lanes, 9).double()] * (2 if cell == "lstm" else 1)
+        self.state = [torch.zeros(1, SHAPE.sequences, 9).double()] * (2 if cell == "lstm" else 1)
 
-    def forward(self, planes):
-        planes, outputs = torch.from_numpy(planes).long(), []
+    def forward(self, batch):
+        batch, outputs = Batch(*torch.from_numpy(np.array(batch)).long()), []
         state = [part.detach() for part in self.state]
-        for x, keep in zip(self.embedding(planes[INPUTS]), planes[KEEP], strict=True):
+        for x, keep in zip(self.embedding(batch.inputs), batch.keep, strict=True):
             state = [part * keep[:, None] for part in state]
             output, state = self.rnn(x[None], tuple(state) if len(state) == 2 else state[0])
             state = list(state) if isinstance(state, tuple) else [state]
             outputs.append(output)
         self.state = state
-        logprob = self.output(torch.cat(outputs)).log_softmax(-1).gather(2, planes[TARGETS, :, :, None])
-        return -(logprob[:, :, 0] * planes[MASK]).mean()
+        logprob = self.output(torch.cat(outputs)).log_softmax(-1).gather(2, batch.targets[:, :, None])
+        return -(logprob[:, :, 0] * batch.mask).mean()
 
 
 OPTIMIZERS = {
@@ -136,12 +138,12 @@ def test_training_matches_pytorch(cell, optimizer, clip):
     learner = Learner(graph, weights, SHAPE, OPTIMIZERS[optimizer][0], clip=clip)
     theirs = OPTIMIZERS[optimizer][1](*([w for w in model.tensors.values() if w.ndim == n] for n in (2, 1)))
     for step in range(3):
-        planes = make_planes(SHAPE, WORDS, step)
+        batch = make_batch(SHAPE, WORDS, step)
         theirs.zero_grad()
-        loss = model(planes)
+        loss = model(batch)
         loss.backward()
         learner.reset_tally()
-        learner.step(planes, SHAPE.rows, 0.1)
+        learner.step(batch, 0.1)
         assert -learner.tally()[0] / SHAPE.rows == pytest.approx(loss.item(), rel=1e-10)
         for name, gradient in learner.gradients.download().items():
             if name not in learner.gradients.table_rows:
@@ -154,14 +156,14 @@ def test_training_matches_pytorch(cell, optimizer, clip):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_scores_come_from_a_normalised_distribution(name):
-    backend, graph, planes = Backend("float64"), make_graph(MODELS[name]), make_planes(SHAPE, WORDS)
+    backend, graph, batch = Backend("float64"), make_graph(MODELS[name]), make_batch(SHAPE, WORDS)
     weights = make_weights(backend, graph)
     network = Network(graph, weights, Phase.TEST, SHAPE)
     with backend.record() as program:
         read = network.record_distribution()
-    network.planes[...] = planes
+    network.load(batch)
     program.run()
     distribution = read()
     np.testing.assert_allclose(np.exp(distribution).sum(axis=1), 1)
-    chosen = np.take_along_axis(distribution, planes[TARGETS].reshape(-1, 1), axis=1)
-    np.testing.assert_allclose(Evaluator(graph, weights, SHAPE).logprobs(planes).ravel(), chosen.ravel())
+    chosen = np.take_along_axis(distribution, batch.targets.reshape(-1, 1), axis=1)
+    np.testing.assert_allclose(Evaluator(graph, weights, SHAPE).logprobs(batch).ravel(), chosen.ravel())

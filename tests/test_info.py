@@ -2,8 +2,8 @@ import pytest
 from click.testing import CliRunner
 from runs import Project
 
-from rnnlm.cli.info import command
-from rnnlm.config_file import recipe_names
+from rnnlm.commands.info import command
+from rnnlm.config.parse import recipe_names
 from rnnlm.errors import InputError
 
 

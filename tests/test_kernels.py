@@ -7,15 +7,15 @@ from networks import (
     PRODUCT_SIZES,
     assert_close,
     every_product,
+    make_batch,
     make_graph,
-    make_planes,
     make_weights,
     train_briefly,
 )
 
 from rnnlm.backend import formula
 from rnnlm.backend.plain import Backend, Softmax
-from rnnlm.model.evaluator import Evaluator
+from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.layer import Shape
 from rnnlm.training.optimizers import AdamW, Sgd
 
@@ -61,8 +61,8 @@ def test_evaluation_in_chunks(open_tuned, hidden, shape, precision):
     graph, results = make_graph(MODELS["tanh"] | {"cell": "lstm", "hidden": [hidden]}, words=101), []
     for backend in (open_tuned(precision), Backend(precision)):
         backend.logits_per_chunk = 1000
-        evaluator = Evaluator(graph, make_weights(backend, graph), shape, bulk=hidden > 1)
-        results.append({seed: evaluator.logprobs(make_planes(shape, 101, seed)) for seed in range(2)})
+        evaluator = Evaluator(graph, make_weights(backend, graph), shape, precompute_inputs=hidden > 1)
+        results.append({seed: evaluator.logprobs(make_batch(shape, 101, seed)) for seed in range(2)})
     assert_close(*results, TOLERANCES[precision] / 10)
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from msgspec import convert
-from networks import MODELS, SMALL, layer, make_graph, make_planes, make_weights
+from networks import MODELS, SMALL, layer, make_batch, make_graph, make_weights
 
 from rnnlm.backend.plain import Backend
 from rnnlm.config import Config
 from rnnlm.errors import InputError
-from rnnlm.model.evaluator import Evaluator
+from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.network import Network
@@ -46,13 +46,16 @@ def test_a_bad_graph_is_refused(layers, message):
 
 def test_a_looked_up_product_follows_the_weights():
     graph, shape = make_graph(MODELS["lstm"]), Shape(4, 3)
-    weights, planes = make_weights(Backend("float64"), graph), make_planes(shape, 23)
-    multiplying, looking_up = (Evaluator(graph, weights, shape, bulk=bulk) for bulk in (False, True))
+    weights, batch = make_weights(Backend("float64"), graph), make_batch(shape, 23)
+    multiplying, looking_up = (
+        Evaluator(graph, weights, shape, precompute_inputs=precompute_inputs)
+        for precompute_inputs in (False, True)
+    )
     products = [sum(x.name == "matmul" for x in each.program.launches) for each in (multiplying, looking_up)]
     assert products[1] == products[0] - 1
     for seed in range(2):
         weights.upload(initial_values(graph.tensors, seed))
-        np.testing.assert_allclose(looking_up.logprobs(planes), multiplying.logprobs(planes), rtol=1e-12)
+        np.testing.assert_allclose(looking_up.logprobs(batch), multiplying.logprobs(batch), rtol=1e-12)
 
 
 def test_tensors_are_named_and_shaped_as_in_pytorch():
@@ -77,32 +80,32 @@ def forward(model, shape, phase=Phase.TRAIN, step=1):
     backend, graph = Backend(), make_graph(model)
     network = Network(graph, make_weights(backend, graph), phase, shape)
     with backend.record() as program:
-        network.record_loss()
-    network.planes[...] = make_planes(shape, 23)[:, :, shape.first_lane : shape.first_lane + shape.lanes]
+        network.forward()
+    network.load(make_batch(shape, 23))
     network.draw(seed=1, step=step)
     program.run()
-    return network.window
+    return network.context
 
 
-def dropped(window, name):
-    return window.values[name].reshape(window.shape.steps, window.shape.lanes, -1) == 0
+def dropped(context, name):
+    return context.values[name].reshape(context.shape.steps, context.shape.sequences, -1) == 0
 
 
 def test_dropout_draws_independently_at_its_rate():
     model, shape = SMALL | {"embedding": 100, "hidden": [100], "dropout": 0.3}, Shape(20, 20)
-    window = forward(model, shape)
-    mask = dropped(window, "embedding_dropout")
+    context = forward(model, shape)
+    mask = dropped(context, "embedding_dropout")
     assert mask.mean() == pytest.approx(0.3, abs=0.01)
-    others = [dropped(window, "rnn0_dropout"), dropped(forward(model, shape, step=2), "embedding_dropout")]
+    others = [dropped(context, "rnn0_dropout"), dropped(forward(model, shape, step=2), "embedding_dropout")]
     for other in others + [np.roll(mask, 1, axis) for axis in range(3)]:
         assert (mask & other).mean() == pytest.approx(0.09, abs=0.01)
     kept = ~mask.reshape(400, 100)
     np.testing.assert_allclose(
-        window.values["embedding_dropout"][kept], window.values["embedding"][kept] / 0.7, rtol=1e-6
+        context.values["embedding_dropout"][kept], context.values["embedding"][kept] / 0.7, rtol=1e-6
     )
 
 
-def test_a_worker_draws_its_own_lanes_of_the_whole_mask():
+def test_a_worker_draws_its_own_sequences_of_the_whole_mask():
     model = SMALL | {"dropout": 0.5}
     whole, part = (
         dropped(forward(model, shape), "rnn0_dropout") for shape in (Shape(4, 5), Shape(4, 2, 3, 3))
@@ -111,18 +114,18 @@ def test_a_worker_draws_its_own_lanes_of_the_whole_mask():
 
 
 def test_locked_dropout_holds_over_time_and_word_dropout_over_a_word():
-    window = forward(MODELS["awd"], Shape(30, 4))
-    mask = dropped(window, "rnn1_dropout")
+    context = forward(MODELS["awd"], Shape(30, 4))
+    mask = dropped(context, "rnn1_dropout")
     assert mask.any() and (mask == mask[0]).all()
-    lost = dropped(window, "embedding").all(axis=2).ravel()
-    assert lost.any() and not set(window.words[lost, 0]) & set(window.words[~lost, 0])
+    lost = dropped(context, "embedding").all(axis=2).ravel()
+    assert lost.any() and not set(context.words[lost, 0]) & set(context.words[~lost, 0])
 
 
 @pytest.mark.parametrize("phase", [Phase.VALIDATION, Phase.TEST])
 def test_dropout_hands_its_input_on_outside_training(phase):
-    window = forward(MODELS["awd"], Shape(3, 2), phase)
-    assert window.values["rnn0_dropout"] is window.values["rnn0"]
-    assert window.values["embedding"].all()
+    context = forward(MODELS["awd"], Shape(3, 2), phase)
+    assert context.values["rnn0_dropout"] is context.values["rnn0"]
+    assert context.values["embedding"].all()
 
 
 @pytest.mark.parametrize("samples", [1, 5, 22, 23, 99])

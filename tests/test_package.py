@@ -9,12 +9,27 @@ import numpy as np
 import pytest
 
 import rnnlm
-from rnnlm.config_file import load_config, recipe_names
+from rnnlm.config.parse import load_config, recipe_names
 from rnnlm.model.graph import Graph, layer_configs
 from rnnlm.model.layer import Lexicon
 
 PACKAGE = Path(rnnlm.__file__).parent
-ORDER = ["cli", "inference", "trainer", "training", "config_file", "model", "corpus", "backend", "config"]
+ORDER = [
+    "cli",
+    "commands",
+    "api",
+    "plot",
+    "trainer",
+    "decoding",
+    "evaluation",
+    "training",
+    "formats",
+    "model",
+    "reader",
+    "corpus",
+    "backend",
+    "config",
+]
 
 
 def imports(path):

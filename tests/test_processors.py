@@ -67,11 +67,11 @@ def test_results_do_not_depend_on_the_number_of_threads(name):
 
 @pytest.mark.parametrize("precision", ["float32", "int16"])
 @pytest.mark.parametrize("name", ["lstm", "gru"])
-def test_threads_with_lanes_of_their_own_give_the_same_result(name, precision):
+def test_threads_with_sequences_of_their_own_give_the_same_result(name, precision):
     graph, results = make_graph(MODELS[name] | {"hidden": [70]}), []
-    for lanes_for_a_thread in (2, 100):
+    for sequences_for_a_thread in (2, 100):
         backend = CpuBackend(precision, threads=3)
-        backend.lanes_for_a_thread = lanes_for_a_thread
+        backend.sequences_for_a_thread = sequences_for_a_thread
         results.append(train_briefly(backend, graph, Shape(30, 11), AdamW(), 0.01))
     assert_close(*results, 0)
 

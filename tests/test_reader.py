@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from rnnlm.corpus import cache as cache_module
-from rnnlm.corpus import lanes as lanes_module
 from rnnlm.corpus import reader as reader_module
+from rnnlm.corpus import sequences as sequences_module
 from rnnlm.corpus import tokens as tokens_module
-from rnnlm.corpus.reader import INPUTS, KEEP, MASK, TARGETS, Reader
 from rnnlm.corpus.tokens import tokenize
 from rnnlm.corpus.vocab import Vocabulary
+from rnnlm.reader import Reader
 
+INPUTS, TARGETS, KEEP, MASK = range(4)
 VOCABULARY = Vocabulary([*map(str, range(3000)), "</s>", "<unk>"])
 EOS, UNK = VOCABULARY.eos, VOCABULARY.unk
 MODES = ["stream", "sentence"]
@@ -39,25 +40,22 @@ def tokens_of(tmp_path):
 def tiny_buffers(monkeypatch):
     """Makes a small text cross every kind of boundary."""
     monkeypatch.setattr(tokens_module, "BLOCK_TOKENS", 16)
-    monkeypatch.setattr(lanes_module, "BUFFER_BLOCKS", 3)
+    monkeypatch.setattr(sequences_module, "BUFFER_BLOCKS", 3)
     monkeypatch.setattr(reader_module, "SLAB_TOKENS", 40)
 
 
 def whole_pass(tokens, start=0, **options):
-    """[plane, step, lane]"""
+    """[field, step, sequence]"""
     batches = list(Reader(tokens, VOCABULARY, **options).batches(start))
-    for planes, count in batches:
-        assert planes.shape == (4, options["window"], options["lanes"])
-        assert planes.dtype == np.int32 and planes.flags.c_contiguous
-        assert count == np.count_nonzero(planes[MASK]) > 0
-    return np.concatenate(
-        [np.empty((4, 0, options["lanes"]), np.int32), *(b.planes for b in batches)], axis=1
-    )
+    for batch in batches:
+        assert np.shape(batch) == (4, options["window"], options["sequences"])
+        assert all(field.dtype == np.int32 for field in batch) and batch.tokens > 0
+    return np.concatenate([np.empty((4, 0, options["sequences"]), np.int32), *batches], axis=1)
 
 
-def counted(planes, plane):
-    """Lane after lane."""
-    return planes[plane].T[planes[MASK].T > 0]
+def counted(fields, field):
+    """Lane after sequence."""
+    return fields[field].T[fields[MASK].T > 0]
 
 
 def split_sentences(targets):
@@ -70,7 +68,7 @@ def random_case(seed):
     sentences = [rng.choices(range(3000), k=length) for length in lengths]
     shuffle_seed = rng.choice([None, (seed, 1)])
     return sentences, {
-        "lanes": rng.choice([1, 2, 7, 33]),
+        "sequences": rng.choice([1, 2, 7, 33]),
         "window": rng.randint(1, 9),
         "shuffle_seed": shuffle_seed,
     }
@@ -79,25 +77,25 @@ def random_case(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_stream_mode_predicts_each_token_once_from_the_one_before(tokens_of, tiny_buffers, seed):
     sentences, options = random_case(seed)
-    planes = whole_pass(tokens_of(sentences), mode="stream", **options)
+    fields = whole_pass(tokens_of(sentences), mode="stream", **options)
     stream = np.array([token for words in sentences for token in [*words, EOS]])
-    targets = counted(planes, TARGETS)
+    targets = counted(fields, TARGETS)
     rotations = range(len(stream)) if options["shuffle_seed"] else [0]
     assert any(np.array_equal(targets, np.roll(stream, rotation)) for rotation in rotations)
-    assert np.array_equal(counted(planes, INPUTS), np.roll(targets, 1))
-    assert not planes[KEEP, 0].any() and planes[KEEP, 1:].all()
+    assert np.array_equal(counted(fields, INPUTS), np.roll(targets, 1))
+    assert not fields[KEEP, 0].any() and fields[KEEP, 1:].all()
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_sentence_mode_predicts_each_sentence_once_from_zero_state(tokens_of, tiny_buffers, seed):
     sentences, options = random_case(seed)
-    planes = whole_pass(tokens_of(sentences), mode="sentence", **options)
-    inputs, targets = counted(planes, INPUTS), counted(planes, TARGETS)
+    fields = whole_pass(tokens_of(sentences), mode="sentence", **options)
+    inputs, targets = counted(fields, INPUTS), counted(fields, TARGETS)
     assert sorted(split_sentences(targets)) == sorted(sentences)
     assert np.array_equal(inputs, np.roll(targets, 1))
-    assert np.array_equal(counted(planes, KEEP), inputs != EOS)
-    assert (np.diff(planes[MASK], axis=0) <= 0).all(), "padding comes only at a lane's end"
-    assert planes.min() >= 0 and planes.max() < len(VOCABULARY)
+    assert np.array_equal(counted(fields, KEEP), inputs != EOS)
+    assert (np.diff(fields[MASK], axis=0) <= 0).all(), "padding comes only at a sequence's end"
+    assert fields.min() >= 0 and fields.max() < len(VOCABULARY)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -106,24 +104,26 @@ def test_resuming_is_exact(tokens_of, tiny_buffers, mode, seed):
     sentences, options = random_case(seed)
     options |= {"mode": mode, "training_seed": (seed, 2), "reset_rate": 0.5}
     tokens = tokens_of(sentences)
-    planes = whole_pass(tokens, **options)
-    count = planes.shape[1] // options["window"]
+    fields = whole_pass(tokens, **options)
+    count = fields.shape[1] // options["window"]
     for start in {1, count // 3, count - 1, count, count + 5}:
-        assert np.array_equal(whole_pass(tokens, start, **options), planes[:, start * options["window"] :])
+        assert np.array_equal(whole_pass(tokens, start, **options), fields[:, start * options["window"] :])
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_line_of_100000_words(tokens_of, mode):
-    planes = whole_pass(tokens_of([[1], [2] * 100_000, [3]]), mode=mode, lanes=4, window=500)
-    assert np.count_nonzero(planes[MASK]) == 100_005
-    assert np.count_nonzero(counted(planes, KEEP) == 0) == (4 if mode == "stream" else 3)
+    fields = whole_pass(tokens_of([[1], [2] * 100_000, [3]]), mode=mode, sequences=4, window=500)
+    assert np.count_nonzero(fields[MASK]) == 100_005
+    assert np.count_nonzero(counted(fields, KEEP) == 0) == (4 if mode == "stream" else 3)
 
 
 def test_shuffling_mixes_the_whole_text_and_wastes_little(tokens_of):
     sentences = [[number] * (1 + number % 40) for number in range(3000)]
     tokens = tokens_of(sentences)
-    passes = [whole_pass(tokens, mode="sentence", lanes=8, window=10, shuffle_seed=(1, n)) for n in (1, 2)]
-    orders = [[words[0] for words in split_sentences(counted(planes, TARGETS))] for planes in passes]
+    passes = [
+        whole_pass(tokens, mode="sentence", sequences=8, window=10, shuffle_seed=(1, n)) for n in (1, 2)
+    ]
+    orders = [[words[0] for words in split_sentences(counted(fields, TARGETS))] for fields in passes]
     assert abs(np.corrcoef([range(3000), *orders]) - np.eye(3)).max() < 0.1
     assert np.count_nonzero(passes[0][MASK] == 0) < 8 * (40 + 10)
 
@@ -131,7 +131,7 @@ def test_shuffling_mixes_the_whole_text_and_wastes_little(tokens_of):
 def test_oovs_and_markers_inside_a_line(tokens_of):
     tokens = tokens_of([["zebra", "<unk>", "</s>", 12], []])
     assert (tokens.tokens, tokens.sentences, tokens.words, tokens.oovs, tokens.characters) == (6, 2, 4, 1, 21)
-    assert whole_pass(tokens, mode="sentence", lanes=1, window=6)[:, :, 0].tolist() == [
+    assert whole_pass(tokens, mode="sentence", sequences=1, window=6)[:, :, 0].tolist() == [
         [EOS, UNK, UNK, EOS, 12, EOS],
         [UNK, UNK, EOS, 12, EOS, EOS],
         [0, 1, 1, 1, 1, 0],
@@ -142,12 +142,12 @@ def test_oovs_and_markers_inside_a_line(tokens_of):
 @pytest.mark.parametrize("mode", MODES)
 def test_rarest_words_train_unk(tokens_of, tiny_buffers, mode):
     sentences = [[0, number] for number in range(1, 1001)]
-    options = {"mode": mode, "lanes": 3, "window": 7}
-    planes = whole_pass(tokens_of(sentences), training_seed=(1, 1), **options)
-    targets = counted(planes, TARGETS)
+    options = {"mode": mode, "sequences": 3, "window": 7}
+    fields = whole_pass(tokens_of(sentences), training_seed=(1, 1), **options)
+    targets = counted(fields, TARGETS)
     assert 430 < np.count_nonzero(targets == UNK) < 570 and np.count_nonzero(targets == 0) == 1000
-    assert np.array_equal(planes[INPUTS, 1:], planes[TARGETS, :-1])
-    assert not np.array_equal(planes, whole_pass(tokens_of(sentences), training_seed=(1, 2), **options))
+    assert np.array_equal(fields[INPUTS, 1:], fields[TARGETS, :-1])
+    assert not np.array_equal(fields, whole_pass(tokens_of(sentences), training_seed=(1, 2), **options))
     assert UNK not in whole_pass(tokens_of(sentences), **options)[TARGETS]
     with_unk = whole_pass(tokens_of([*sentences, ["<unk>"]]), training_seed=(1, 1), **options)
     assert np.count_nonzero(with_unk[TARGETS] == UNK) == 1
@@ -155,14 +155,14 @@ def test_rarest_words_train_unk(tokens_of, tiny_buffers, mode):
 
 def test_stream_training_resets_at_some_sentence_ends(tokens_of):
     tokens = tokens_of([[1, 2]] * 4000)
-    planes = whole_pass(tokens, mode="stream", lanes=1, window=100, training_seed=(1, 1), reset_rate=0.1)
-    reset_inputs = planes[INPUTS][planes[KEEP] == 0]
+    fields = whole_pass(tokens, mode="stream", sequences=1, window=100, training_seed=(1, 1), reset_rate=0.1)
+    reset_inputs = fields[INPUTS][fields[KEEP] == 0]
     assert 330 < len(reset_inputs) < 470 and (reset_inputs == EOS).all()
 
 
 def test_abandoning_a_pass_ends_its_thread(tokens_of, tiny_buffers):
     before = set(threading.enumerate())
-    batches = Reader(tokens_of([[1] * 500]), VOCABULARY, mode="stream", lanes=2, window=2).batches()
+    batches = Reader(tokens_of([[1] * 500]), VOCABULARY, mode="stream", sequences=2, window=2).batches()
     next(batches)
     assert set(threading.enumerate()) - before
     del batches
@@ -207,4 +207,4 @@ def test_jobs_share_the_cache_and_clear_it(tokens_of, cache, tmp_path, monkeypat
         results = jobs.map(lambda _: tokenize([tmp_path / "shared"] * 2, VOCABULARY, "skip"), range(4))
         assert [tokens.tokens for tokens in results] == [40_000] * 4
     assert len(list(cache.iterdir())) <= 9
-    assert counted(whole_pass(oldest, mode="stream", lanes=1, window=2), TARGETS).tolist() == [7, EOS]
+    assert counted(whole_pass(oldest, mode="stream", sequences=1, window=2), TARGETS).tolist() == [7, EOS]

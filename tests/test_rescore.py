@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tiny_models import run, save_tiny_model
 
 import rnnlm
-from rnnlm.inference.word_errors import edit_distances
+from rnnlm.decoding.word_errors import edit_distances
 
 NBEST = "s-a-1 the market fell\ns-a-2 the market rose\nb-1 a b\nb-2\nb-3 a c\n"
 COSTS = "b-3 1\ns-a-1 2\ns-a-2 1.5e0\nb-1 1\nb-2 3\n"

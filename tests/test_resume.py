@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from runs import ENDLESS, Project, epoch_lines, generate_text, run, started, wait_until
 
-from rnnlm import config_file
-from rnnlm.config_file import load_config
+from rnnlm.config import parse as config_file
+from rnnlm.config.parse import load_config
 from rnnlm.errors import InputError, RnnlmError, Stopped
-from rnnlm.model.evaluator import Evaluator
+from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.file import FORMAT_VERSION, Header, SavedModel, write_tensors
 from rnnlm.trainer import train
 

@@ -5,7 +5,7 @@ import pytest
 from tiny_models import run, save_tiny_model
 
 import rnnlm
-from rnnlm.inference.sampling import Sampler
+from rnnlm.decoding.sampling import Sampler
 
 CHANCES = np.array([0.1, 0.4, 0.0, 0.2, 0.1, 0.2])
 

@@ -12,7 +12,7 @@ from networks import MODELS
 from tiny_models import ARPA, reference_logprobs, run, save_tiny_model
 
 import rnnlm
-from rnnlm.inference import scoring, trie
+from rnnlm.decoding import scoring, trie
 from rnnlm.model.file import SavedModel
 
 
@@ -45,8 +45,8 @@ def test_a_score_does_not_depend_on_its_neighbours(model, phrases):
 
 
 @pytest.mark.parametrize("kind", ["lstm", "tanh"])
-def test_more_branches_than_lanes_and_slots(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(trie, "LANES", (1, 4))
+def test_more_branches_than_sequences_and_slots(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(trie, "SEQUENCES", (1, 4))
     monkeypatch.setattr(trie, "SLOTS", 25)
     model = rnnlm.load(save_tiny_model(tmp_path, kind), device="cpu")
     random = np.random.default_rng(0)

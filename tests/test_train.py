@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from runs import DATA, Project, generate_text
 
-from rnnlm.config_file import load_config
+from rnnlm.config.parse import load_config
 from rnnlm.errors import InputError, RnnlmError
+from rnnlm.evaluation.perplexity import perplexity
 from rnnlm.model.file import SavedModel
-from rnnlm.model.perplexity import perplexity
 from rnnlm.trainer import train
 from rnnlm.training.learner import Learner
 from rnnlm.training.memory import cgroup_limits
@@ -77,7 +77,7 @@ def test_a_worse_epoch_halves_the_rate_and_leaves_the_best_model(project):
 
 def test_the_steps_follow_warm_up_and_the_linear_fall(project, steps):
     results = project.train("run", "train.schedule=linear", "train.decay_share=0.5", "train.warmup_steps=4")
-    tokens, rates = np.array([(tokens, rate) for _, tokens, rate, _ in steps]).T
+    tokens, rates = np.array([(batch.tokens, rate) for batch, rate, _ in steps]).T
     left = 1 - (tokens.cumsum() - tokens) / tokens.sum()
     ramp = np.minimum(np.arange(1, len(steps) + 1) / 4, 1)
     np.testing.assert_allclose(rates, 0.02 * ramp * np.minimum(left / 0.5, 1))
@@ -114,7 +114,7 @@ def test_each_pass_is_shuffled_unless_that_is_turned_off(project, steps):
     for shuffle in ("true", "false"):
         steps.clear()
         project.train(shuffle, f"train.shuffle={shuffle}", "train.epochs=2")
-        starts = [planes for planes, *_ in steps if not planes[2, 0].any()]
+        starts = [batch for batch, *_ in steps if not batch.keep[0].any()]
         same_order = any(np.array_equal(starts[0][2], later[2]) for later in starts[1:])
         assert same_order == (shuffle == "false")
 
@@ -137,9 +137,7 @@ def test_init_from_takes_the_graph_the_vocabulary_and_the_weights(project):
 def test_divergence_leaves_the_best_model(project, monkeypatch):
     project.train("run", "train.epochs=1")
     before, step = project.files("run"), Learner.step
-    monkeypatch.setattr(
-        Learner, "step", lambda self, planes, tokens, *_: step(self, planes, tokens, math.nan)
-    )
+    monkeypatch.setattr(Learner, "step", lambda self, batch, *_: step(self, batch, math.nan))
     with pytest.raises(RnnlmError, match=r"diverged.*lower train\.lrate") as failure:
         project.train("run", "train.checkpoint_seconds=0")
     assert failure.value.exit_status == 1

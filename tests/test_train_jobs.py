@@ -81,12 +81,13 @@ def test_a_read_only_home_and_a_log_in_the_run_directory(project, tmp_path):
     assert (tmp_path / "run/best.safetensors").stat().st_mode & 0o777 == 0o640
 
 
-def test_ends_quietly_when_its_reader_leaves(project):
-    with started(project.command("run", ENDLESS)) as process:
+def test_goes_on_when_its_reader_leaves(project):
+    with started(project.command("run", "train.epochs=40")) as process:
         assert process.stdout.readline().startswith("Epoch 1: 0.020000 ")
         process.stdout.close()
         errors = process.stderr.read()
-        assert process.wait() == -signal.SIGPIPE
+        assert process.wait() == 0
+    assert len(project.metrics("run")) == 40
     assert "Error" not in errors and "pipe" not in errors
 
 
@@ -133,7 +134,7 @@ def test_the_slurm_example_passes_the_signal_on_and_requeues(project):
 
 
 def test_the_test_figure_is_that_of_eval(project):
-    """Long enough for validation to cut it into lanes, which the test figure must not do."""
+    """Long enough for validation to cut it into sequences, which the test figure must not do."""
     text = project.path / "valid.txt"
     text.write_text(generate_text(2000, seed=2, words=32))
     keys = "data.mode=stream", "precision=bfloat16", "data.test=valid.txt", "train.epochs=1"

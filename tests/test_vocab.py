@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from rnnlm.cli import data as data_command
-from rnnlm.cli import vocab as vocab_command
+from rnnlm.commands import data as data_command
+from rnnlm.commands import vocab as vocab_command
 from rnnlm.config import DataConfig
 from rnnlm.corpus import cache, counting, vocab
 from rnnlm.corpus.classes import classes_by_frequency

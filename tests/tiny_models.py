@@ -9,11 +9,12 @@ from rnnlm.backend.plain import Backend
 from rnnlm.cli import group
 from rnnlm.config import ModelConfig
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.model.evaluator import Evaluator
+from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.file import SavedModel, build_graph
 from rnnlm.model.graph import layer_configs
 from rnnlm.model.layer import Shape
 from rnnlm.model.parameters import Weights, initial_values
+from rnnlm.reader import Batch
 
 WORDS = ["</s>", "<unk>", "the", "market", "fell", "rose", "a", "b", "c", "café", "$5"]
 
@@ -63,8 +64,8 @@ def reference_logprobs(saved, *sentences):
     weights = Weights(Backend("float64"), saved.graph.tensors)
     weights.upload(saved.tensors)
     ones = np.ones(len(targets), int)
-    planes = np.array([np.roll(targets, 1), targets, ones, ones])[:, :, None]
-    return Evaluator(saved.graph, weights, Shape(len(targets), 1)).logprobs(planes)[:, 0]
+    batch = Batch(*np.array([np.roll(targets, 1), targets, ones, ones])[:, :, None])
+    return Evaluator(saved.graph, weights, Shape(len(targets), 1)).logprobs(batch)[:, 0]
 
 
 def run(*arguments, stdin=None):

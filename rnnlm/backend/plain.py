@@ -26,7 +26,9 @@ class Softmax:
     bias: Array  # [1, V]
     targets: Array  # [N, 1]
     logprob: Array  # [N, 1], out: ln P(target)
-    band: Array | None = None  # [N, 2]: only columns from band[n, 0] up to band[n, 1] take part in row n
+    class_range: Array | None = (
+        None  # [N, 2]: only columns from class_range[n, 0] up to class_range[n, 1] take part in row n
+    )
     weights: Array | None = None  # [N, 1]: each row's share of the loss
     gradient: Array | None = None  # [N, V], out: weight * (P - one-hot target). May be `logits` itself
 
@@ -145,7 +147,7 @@ class Backend:
         """The operations within run only when `Program.run` is given this option."""
         return self._marking(option=option)
 
-    def aside(self) -> AbstractContextManager[None]:
+    def side_stream(self) -> AbstractContextManager[None]:
         """Hint that nothing waits for the operations within just yet. It never changes a result."""
         self._branches += 1
         return self._marking(branch=self._branches)
@@ -213,9 +215,9 @@ class Backend:
         def work() -> None:
             rows, targets = xp.arange(len(job.logits)), job.targets[:, 0]
             scores = job.logits + job.bias
-            if job.band is not None:
+            if job.class_range is not None:
                 columns = xp.arange(scores.shape[1])
-                scores[(columns < job.band[:, :1]) | (columns >= job.band[:, 1:])] = -np.inf
+                scores[(columns < job.class_range[:, :1]) | (columns >= job.class_range[:, 1:])] = -np.inf
             scores -= scores.max(axis=1, keepdims=True)
             odds = xp.exp(scores)
             total = odds.sum(axis=1, keepdims=True)
@@ -227,12 +229,12 @@ class Backend:
 
         self.launch("softmax", work)
 
-    def band_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
-        """How to put rows in the order that suits `band_logits`, and back. There are `count` classes."""
+    def group_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
+        """How to put rows in the order that suits `grouped_logits`, and back. There are `count` classes."""
         return same, same
 
-    def band_logits(self, logits: Array, x: Array, weight: Array, band: Array) -> None:
-        """logits = x @ weight.T, at least within each row's band."""
+    def grouped_logits(self, logits: Array, x: Array, weight: Array, class_range: Array) -> None:
+        """logits = x @ weight.T, at least within each row's class_range."""
         self.matmul(logits, x, weight.T)
 
     def logits_backward(
@@ -247,9 +249,9 @@ class Backend:
         assert job.gradient is not None
         d_x, d_weight, d_bias = gradients
         self.matmul(d_x, job.gradient, weight)
-        with self.aside():
+        with self.side_stream():
             self.matmul(d_weight, job.gradient.T, x, accumulate[0])
-        with self.aside():
+        with self.side_stream():
             self.sum(same, 0, d_bias, job.gradient, accumulate=accumulate[1])
 
     def recur(self, layer: recurrence.Recurrence, transposed_weight: Any) -> None:
@@ -264,7 +266,7 @@ class Backend:
             recurrence.backward_by_steps(self, layer, weight, d_output, d_gates)
 
     def time_loop(self, layer: recurrence.Recurrence) -> AbstractContextManager[None]:
-        """Hint that the maps and products within have a row for each lane, and that no row reads another."""
+        """Hint that the maps and products within have a row for each sequence, and no row reads another."""
         return nullcontext()
 
     def _store(self, name: str, out: Array, compute: Callable[[], Array], accumulate: bool) -> None:

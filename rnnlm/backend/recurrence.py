@@ -1,6 +1,6 @@
 """The time loop of every recurrent cell: one product and one formula a step.
 
-Shapes: T steps, B lanes, N = T * B rows in time order, H units, G gates.
+Shapes: T steps, B sequences, N = T * B rows in time order, H units, G gates.
 """
 
 import functools
@@ -43,7 +43,7 @@ class Recurrence:
     """The buffers of one layer over one window."""
 
     cell: Cell
-    lanes: int
+    sequences: int
     weight: Array  # [G H, H], an operand
     biases: list[Array]  # [1, G H] for each set of gates
     keep: Array  # [N, 1]: 0 where the state is reset before the step
@@ -59,10 +59,10 @@ class Recurrence:
 
     @property
     def steps(self) -> int:
-        return self.output.shape[0] // self.lanes
+        return self.output.shape[0] // self.sequences
 
     def at(self, array: Array, step: int) -> Array:
-        return array[step * self.lanes : (step + 1) * self.lanes]
+        return array[step * self.sequences : (step + 1) * self.sequences]
 
     def parts(self, array: Array) -> list[Array]:
         return [array[:, start : start + self.size] for start in range(0, array.shape[1], self.size)]
@@ -107,10 +107,10 @@ def backward_formula(cell: Cell) -> Formula:
 
 def forward_by_steps(backend: "Backend", layer: Recurrence, transposed_weight: Any) -> None:
     formula = forward_formula(layer.cell, layer.saved is not None)
-    from_h = backend.zeros(layer.lanes, layer.from_input.shape[1])
+    from_h = backend.zeros(layer.sequences, layer.from_input.shape[1])
     biases = [part for bias in layer.biases for part in layer.parts(bias)]
-    end_keep = backend.zeros(layer.lanes, 1, np.uint32)
-    end_h = backend.zeros(layer.lanes, layer.size, layer.previous.dtype)
+    end_keep = backend.zeros(layer.sequences, 1, np.uint32)
+    end_h = backend.zeros(layer.sequences, layer.size, layer.previous.dtype)
     backend.map(_kept, layer.at(layer.previous, 0), layer.at(layer.keep, 0), layer.state[0])
     for step in range(layer.steps):
         last = step + 1 == layer.steps
@@ -128,10 +128,10 @@ def backward_by_steps(
     backend: "Backend", layer: Recurrence, weight: Any, d_output: Array, d_gates: list[Array]
 ) -> None:
     formula = backward_formula(layer.cell)
-    d_h = backend.zeros(layer.lanes, layer.size)
-    d_state = [backend.zeros(layer.lanes, layer.size) for _ in layer.state]
+    d_h = backend.zeros(layer.sequences, layer.size)
+    d_state = [backend.zeros(layer.sequences, layer.size) for _ in layer.state]
     # No gradient comes from beyond the window, just as none crosses a reset.
-    keep_next = backend.zeros(layer.lanes, 1, np.uint32)
+    keep_next = backend.zeros(layer.sequences, 1, np.uint32)
     for step in reversed(range(layer.steps)):
         outputs = d_state + [part for gates in d_gates for part in layer.parts(layer.at(gates, step))]
         saved = layer.parts(layer.at(layer.saved, step))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from rnnlm.config import BlankLines, Unit
+from rnnlm.config.schema import BlankLines, Unit
 from rnnlm.corpus.cache import Fingerprint
 from rnnlm.corpus.text import EOS, read_sentence_groups, source_name
 from rnnlm.corpus.units import make_splitter

@@ -13,7 +13,7 @@ from typing import Any
 
 from xopen import xopen
 
-from rnnlm.config import BlankLines
+from rnnlm.config.schema import BlankLines
 from rnnlm.errors import InputError
 
 BOS, EOS, UNK = "<s>", "</s>", "<unk>"

@@ -18,7 +18,7 @@ from typing import IO
 import msgspec
 import numpy as np
 
-from rnnlm.config import BlankLines
+from rnnlm.config.schema import BlankLines
 from rnnlm.corpus.cache import Fingerprint, mark_used
 from rnnlm.corpus.text import read_sentence_groups, source_name
 from rnnlm.corpus.vocab import OOV, Vocabulary

@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from rnnlm.config import Unit
+from rnnlm.config.schema import Unit
 from rnnlm.corpus.text import read_sentence_groups, unreadable
 from rnnlm.errors import InputError, import_extra
 

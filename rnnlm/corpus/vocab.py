@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rnnlm.config import DataConfig, Unit
+from rnnlm.config.schema import DataConfig, Unit
 from rnnlm.corpus.classes import classes_by_frequency, classes_from_labels
 from rnnlm.corpus.counting import count_units
 from rnnlm.corpus.text import BOS, EOS, UNK

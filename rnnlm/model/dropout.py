@@ -7,7 +7,7 @@ import numpy as np
 
 from rnnlm.backend.formula import Value, where
 from rnnlm.backend.program import Array
-from rnnlm.model.layer import Backward, Layer, Phase, Window
+from rnnlm.model.layer import Backward, Context, Layer, Phase
 
 
 def _scramble(bits: Value) -> Value:
@@ -26,12 +26,12 @@ def dropout(
 
 
 def dropper(
-    window: Window, name: str, rate: float, rows: Array, columns: int
+    context: Context, name: str, rate: float, rows: Array, columns: int
 ) -> Callable[[Array, Array], Array]:
     """Return `drop(out, x)`, which applies one mask each time. Equal ids in `rows` share their draws."""
-    backend = window.backend
+    backend = context.backend
     settings = (
-        window.fed["key"],
+        context.fed["key"],
         backend.constant(zlib.crc32(name.encode()), np.uint32),
         rows,
         backend.array(np.arange(columns)[None, :], np.uint32),
@@ -50,17 +50,19 @@ class Dropout(Layer):
     keys = ("rate", "locked")
     required_keys = ("rate",)
 
-    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
-        if window.phase is not Phase.TRAIN or not self.config.rate:
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
+        if context.phase is not Phase.TRAIN or not self.config.rate:
             return inputs[0], lambda d_output: [d_output]
-        shape = window.shape
-        step, lane = np.divmod(np.arange(shape.rows)[:, None], shape.lanes)
-        positions = shape.first_lane + lane + (0 if self.config.locked else step * shape.all_lanes)
-        drop = dropper(
-            window, self.name, self.config.rate, window.backend.array(positions, np.uint32), self.size
+        shape = context.shape
+        step, sequence = np.divmod(np.arange(shape.rows)[:, None], shape.sequences)
+        positions = (
+            shape.first_sequence + sequence + (0 if self.config.locked else step * shape.all_sequences)
         )
-        return drop(self.new_output(window), inputs[0]), lambda d_output: [
-            drop(window.zeros(self.size), d_output)
+        drop = dropper(
+            context, self.name, self.config.rate, context.backend.array(positions, np.uint32), self.size
+        )
+        return drop(self.new_output(context), inputs[0]), lambda d_output: [
+            drop(context.zeros(self.size), d_output)
         ]
 
 
@@ -77,21 +79,21 @@ class Penalty(Layer):
 
     keys = ("ar", "tar")
 
-    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         (x,) = inputs
-        backend, shape = window.backend, window.shape
+        backend, shape = context.backend, context.shape
 
         def backward(d_output: Array) -> list[Array]:
-            if window.phase is not Phase.TRAIN:
+            if context.phase is not Phase.TRAIN:
                 return [d_output]
-            d_x = window.zeros(self.size)
-            per_step = shape.all_lanes * self.size
+            d_x = context.zeros(self.size)
+            per_step = shape.all_sequences * self.size
             weight = backend.constant(2 * self.config.ar / (shape.steps * per_step))
-            backend.map(_size_penalty, d_x, d_output, x, window.mask, weight)
+            backend.map(_size_penalty, d_x, d_output, x, context.mask, weight)
             if self.config.tar and shape.steps > 1:
                 weight = backend.constant(2 * self.config.tar / ((shape.steps - 1) * per_step))
-                early, late = slice(None, -shape.lanes), slice(shape.lanes, None)
-                counted = window.keep[late], window.mask[late]
+                early, late = slice(None, -shape.sequences), slice(shape.sequences, None)
+                counted = context.keep[late], context.mask[late]
                 for own, other in ((early, late), (late, early)):
                     backend.map(_change_penalty, d_x[own], d_x[own], x[own], x[other], *counted, weight)
             return [d_x]

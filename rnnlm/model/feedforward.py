@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from rnnlm.backend.formula import Value, add, multiply, same, sqrt
 from rnnlm.backend.program import Array
-from rnnlm.config import LayerConfig
+from rnnlm.config.schema import LayerConfig
 from rnnlm.errors import InputError
 from rnnlm.model.dropout import dropper
-from rnnlm.model.layer import Backward, Layer, Lexicon, Phase, Window
-from rnnlm.model.parameters import Tensor
+from rnnlm.model.layer import Backward, Context, Layer, Lexicon, Phase
+from rnnlm.model.parameters import ParameterSpec
 
 EMBEDDING_SPREAD = 0.1
 NORM_EPSILON = 1e-5
@@ -20,50 +20,50 @@ class Embedding(Layer):
     required_keys = ("size",)
     tied = False  # set by the graph
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, ParameterSpec]:
         shape = len(self.lexicon), self.size
-        return {f"{self.name}.weight": Tensor(shape, EMBEDDING_SPREAD, lookup_only=not self.tied)}
+        return {f"{self.name}.weight": ParameterSpec(shape, EMBEDDING_SPREAD, lookup_only=not self.tied)}
 
-    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         name = f"{self.name}.weight"
-        output = window.backend.take(window.weights[name], window.words)
-        dropping = window.phase is Phase.TRAIN and self.config.word_dropout > 0
+        output = context.backend.take(context.weights[name], context.words)
+        dropping = context.phase is Phase.TRAIN and self.config.word_dropout > 0
         if dropping:
-            drop = dropper(window, self.name, self.config.word_dropout, window.words, 1)
+            drop = dropper(context, self.name, self.config.word_dropout, context.words, 1)
             drop(output, output)
 
         def backward(d_output: Array) -> list[Array]:
             if dropping:
-                d_output = drop(window.zeros(self.size), d_output)
-            window.add_gradient_rows(name, window.words, d_output)
+                d_output = drop(context.zeros(self.size), d_output)
+            context.add_gradient_rows(name, context.words, d_output)
             return []
 
         return output, backward
 
 
-def project(window: Window, weight: str, x: Array) -> tuple[Array, Backward]:
+def project(context: Context, weight: str, x: Array) -> tuple[Array, Backward]:
     """x @ weight.T, for the named weight."""
-    backend = window.backend
+    backend = context.backend
     x = backend.operand(x)
-    output = window.zeros(window.weights[weight].shape[0])
-    backend.matmul(output, x, window.transposed(weight))
+    output = context.zeros(context.weights[weight].shape[0])
+    backend.matmul(output, x, context.transposed(weight))
 
     def backward(d_output: Array) -> list[Array]:
-        d_output, d_x = backend.operand(d_output), window.zeros(x.shape[1])
-        backend.matmul(d_x, d_output, window.weights.operands[weight])
-        with backend.aside():
-            d_weight, accumulate = window.gradient(weight)
+        d_output, d_x = backend.operand(d_output), context.zeros(x.shape[1])
+        backend.matmul(d_x, d_output, context.weights.operands[weight])
+        with backend.side_stream():
+            d_weight, accumulate = context.gradient(weight)
             backend.matmul(d_weight, d_output.T, x, accumulate)
         return [d_x]
 
     return output, backward
 
 
-def sum_into_gradient(window: Window, name: str, *factors: Array) -> None:
+def sum_into_gradient(context: Context, name: str, *factors: Array) -> None:
     """A vector's gradient: one factor, or the product of two, summed over the window."""
-    with window.backend.aside():
-        gradient, accumulate = window.gradient(name)
-        window.backend.sum(
+    with context.backend.side_stream():
+        gradient, accumulate = context.gradient(name)
+        context.backend.sum(
             same if len(factors) == 1 else multiply, 0, gradient, *factors, accumulate=accumulate
         )
 
@@ -73,20 +73,22 @@ class Linear(Layer):
     required_keys = ("size",)
     multiplies_input = True
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, ParameterSpec]:
         weight = {
-            f"{self.name}.weight": Tensor((self.size, self.input_sizes[0]), self.input_sizes[0] ** -0.5)
+            f"{self.name}.weight": ParameterSpec(
+                (self.size, self.input_sizes[0]), self.input_sizes[0] ** -0.5
+            )
         }
-        return weight | {f"{self.name}.bias": Tensor((self.size,))} if self.config.bias else weight
+        return weight | {f"{self.name}.bias": ParameterSpec((self.size,))} if self.config.bias else weight
 
-    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
-        output, project_backward = project(window, f"{self.name}.weight", inputs[0])
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
+        output, project_backward = project(context, f"{self.name}.weight", inputs[0])
         if not self.config.bias:
             return output, project_backward
-        window.backend.map(add, output, output, window.weights[f"{self.name}.bias"])
+        context.backend.map(add, output, output, context.weights[f"{self.name}.bias"])
 
         def backward(d_output: Array) -> list[Array]:
-            sum_into_gradient(window, f"{self.name}.bias", d_output)
+            sum_into_gradient(context, f"{self.name}.bias", d_output)
             return project_backward(d_output)
 
         return output, backward
@@ -99,18 +101,18 @@ class Concat(Layer):
         super().__init__(config, input_sizes, lexicon)
         self.size = sum(input_sizes)
 
-    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
-        output = self.new_output(window)
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
+        output = self.new_output(context)
         spans = [
             slice(*ends) for ends in itertools.pairwise(itertools.accumulate(self.input_sizes, initial=0))
         ]
         for span, x in zip(spans, inputs, strict=True):
-            window.backend.map(same, output[:, span], x)
+            context.backend.map(same, output[:, span], x)
 
         def backward(d_output: Array) -> list[Array]:
-            d_inputs = [window.zeros(size) for size in self.input_sizes]
+            d_inputs = [context.zeros(size) for size in self.input_sizes]
             for span, d_x in zip(spans, d_inputs, strict=True):
-                window.backend.map(same, d_x, d_output[:, span])
+                context.backend.map(same, d_x, d_output[:, span])
             return d_inputs
 
         return output, backward
@@ -128,9 +130,9 @@ class Add(Layer):
         if len(set(input_sizes)) > 1:
             raise InputError(f"layer '{self.name}' adds inputs of different sizes: {list(input_sizes)}")
 
-    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
-        output = self.new_output(window)
-        window.backend.map(total, output, *inputs)
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
+        output = self.new_output(context)
+        context.backend.map(total, output, *inputs)
         return output, lambda d_output: [d_output] * len(inputs)
 
 
@@ -161,32 +163,32 @@ def _normalise_backward(
 
 
 class LayerNorm(Layer):
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, ParameterSpec]:
         return {
-            f"{self.name}.weight": Tensor((self.size,), centre=1.0),
-            f"{self.name}.bias": Tensor((self.size,)),
+            f"{self.name}.weight": ParameterSpec((self.size,), centre=1.0),
+            f"{self.name}.bias": ParameterSpec((self.size,)),
         }
 
-    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         (x,) = inputs
-        backend = window.backend
-        gain, bias = window.weights[f"{self.name}.weight"], window.weights[f"{self.name}.bias"]
+        backend = context.backend
+        gain, bias = context.weights[f"{self.name}.weight"], context.weights[f"{self.name}.bias"]
         share = backend.constant(1 / self.size)
-        mean, variance = window.zeros(1), window.zeros(1)
-        output, normal = self.new_output(window), window.zeros(self.size)
+        mean, variance = context.zeros(1), context.zeros(1)
+        output, normal = self.new_output(context), context.zeros(self.size)
         backend.sum(multiply, 1, mean, x, share)
         backend.sum(_squared_deviation, 1, variance, x, mean, share)
         backend.map(_normalise, [output, normal], x, mean, variance, gain, bias)
 
         def backward(d_output: Array) -> list[Array]:
-            along_ones, along_normal, d_x = window.zeros(1), window.zeros(1), window.zeros(self.size)
+            along_ones, along_normal, d_x = context.zeros(1), context.zeros(1), context.zeros(self.size)
             backend.sum(multiply, 1, along_ones, d_output, gain)
             backend.sum(_product, 1, along_normal, d_output, gain, normal)
             backend.map(
                 _normalise_backward, d_x, d_output, gain, normal, along_ones, along_normal, variance, share
             )
-            sum_into_gradient(window, f"{self.name}.weight", d_output, normal)
-            sum_into_gradient(window, f"{self.name}.bias", d_output)
+            sum_into_gradient(context, f"{self.name}.weight", d_output, normal)
+            sum_into_gradient(context, f"{self.name}.bias", d_output)
             return [d_x]
 
         return output, backward

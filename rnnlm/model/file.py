@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from rnnlm.config import BlankLines, LayerConfig, Mode
+from rnnlm.config.schema import BlankLines, LayerConfig, Mode
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.errors import InputError, RnnlmError
 from rnnlm.files import replacing

@@ -8,14 +8,17 @@ from typing import Any
 
 from msgspec import structs
 
-from rnnlm.config import LayerConfig, ModelConfig
+from rnnlm.config.schema import LayerConfig, ModelConfig
 from rnnlm.errors import InputError
 from rnnlm.model.cells import CELLS
 from rnnlm.model.dropout import Dropout, Penalty
 from rnnlm.model.feedforward import Add, Concat, Embedding, LayerNorm, Linear
 from rnnlm.model.layer import Layer, Lexicon
-from rnnlm.model.outputs import ClassOutput, Output, SampledOutput
-from rnnlm.model.parameters import Tensor
+from rnnlm.model.outputs.base import Output
+from rnnlm.model.outputs.classes import ClassOutput
+from rnnlm.model.outputs.sampled import SampledOutput
+from rnnlm.model.outputs.softmax import SoftmaxOutput
+from rnnlm.model.parameters import ParameterSpec
 from rnnlm.model.recurrent import Recurrent
 
 WORDS = "words"
@@ -27,7 +30,7 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "add": Add,
     "layer_norm": LayerNorm,
     "penalty": Penalty,
-    "softmax": Output,
+    "softmax": SoftmaxOutput,
     "class": ClassOutput,
     "sampled": SampledOutput,
 } | dict.fromkeys(CELLS, Recurrent)
@@ -55,13 +58,19 @@ def layer_configs(model: ModelConfig) -> tuple[LayerConfig, ...]:
     sizes = (model.hidden,) if isinstance(model.hidden, int) else model.hidden
     for index, size in enumerate(sizes):
         last = index + 1 == len(sizes)
-        stack(f"rnn{index}", model.cell, size=size, weight_dropout=model.weight_dropout)
+        stack(
+            f"rnn{index}",
+            model.cell,
+            size=size,
+            proj_size=model.proj_size,
+            weight_dropout=model.weight_dropout,
+        )
         if last and model.tar:
             stack("tar", "penalty", tar=model.tar)
         drop(f"rnn{index}", model.output_dropout if last else None)
     if model.ar:
         stack("ar", "penalty", ar=model.ar)
-    if model.tied and sizes[-1] != model.embedding:
+    if model.tied and (model.proj_size or sizes[-1]) != model.embedding:
         stack("projection", "linear", size=model.embedding, bias=False)
     if model.layer_norm:
         stack("output_norm", "layer_norm")
@@ -106,11 +115,11 @@ class Graph:
     def parameter_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
 
-    def is_bulk(self, tokens: int) -> bool:
+    def repays_precomputing(self, tokens: int) -> bool:
         """Whether scoring this many tokens repays working something out for every word."""
         return tokens > 2 * self.output.size
 
-    def starting_tensors(self, init_range: float | None, unigram: bool = True) -> dict[str, Tensor]:
+    def starting_tensors(self, init_range: float | None, unigram: bool = True) -> dict[str, ParameterSpec]:
         """The tensors, all but layer norm's drawn from ±init_range when that is given.
 
         Otherwise the output starts as the unigram model, or without `unigram` as the uniform one.

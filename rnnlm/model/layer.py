@@ -1,6 +1,6 @@
 """What a layer is, and what it is told.
 
-Shapes: T steps, B lanes, N = T * B rows in time order, V words.
+Shapes: T steps, B sequences, N = T * B rows in time order, V words.
 """
 
 import enum
@@ -12,8 +12,8 @@ import numpy as np
 
 from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array
-from rnnlm.config import LayerConfig
-from rnnlm.model.parameters import Gradients, Tensor, Weights
+from rnnlm.config.schema import LayerConfig
+from rnnlm.model.parameters import Gradients, ParameterSpec, Weights
 
 Backward = Callable[[Array], list[Array]]  # from the output's gradient to each input's
 
@@ -26,24 +26,24 @@ class Phase(enum.Enum):
 
 @dataclass(frozen=True)
 class Shape:
-    """A window's size. A worker has `lanes` of the batch's `all_lanes`, from `first_lane` on."""
+    """A window's size. A worker has `sequences` of the batch's `all_sequences`, from `first_sequence` on."""
 
     steps: int
-    lanes: int
-    first_lane: int = 0
-    other_lanes: int = 0
+    sequences: int
+    first_sequence: int = 0
+    other_sequences: int = 0
 
     @property
     def rows(self) -> int:
-        return self.steps * self.lanes
+        return self.steps * self.sequences
 
     @property
-    def all_lanes(self) -> int:
-        return self.lanes + self.other_lanes
+    def all_sequences(self) -> int:
+        return self.sequences + self.other_sequences
 
 
 @dataclass
-class Window:
+class Context:
     """The buffers that the layers share while one window's program is recorded."""
 
     backend: Backend
@@ -57,7 +57,9 @@ class Window:
     keep: Array  # [N, 1]: 0 where the state is reset before the step
     mask: Array  # [N, 1]: 0 on padding
     logprob: Array  # [N, 1], out: ln P(target)
-    bulk: bool  # fixed weights will score so much text that a table for the whole vocabulary pays
+    precompute_inputs: (
+        bool  # fixed weights will score so much text that a table for the whole vocabulary pays
+    )
     state: dict[str, Array] = field(default_factory=dict)  # [B, size] each, carried from window to window
     values: dict[str, Array] = field(default_factory=dict)  # each layer's output
 
@@ -102,12 +104,12 @@ class Layer:
         self.size = config.size or input_sizes[0]
         self.only_multiplied = False  # set by the graph: the output may be rounded to an operand at once
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, ParameterSpec]:
         """The layer's parameters, by their full names."""
         return {}
 
-    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         raise NotImplementedError
 
-    def new_output(self, window: Window) -> Array:
-        return window.zeros(self.size, window.backend.operand_type if self.only_multiplied else None)
+    def new_output(self, context: Context) -> Array:
+        return context.zeros(self.size, context.backend.operand_type if self.only_multiplied else None)

@@ -7,18 +7,18 @@ import numpy as np
 
 from rnnlm.backend.feed import Feed, Fields
 from rnnlm.backend.program import Array
-from rnnlm.corpus.reader import INPUTS, KEEP, MASK, TARGETS
 from rnnlm.model.feedforward import total
 from rnnlm.model.graph import WORDS, Graph
-from rnnlm.model.layer import Backward, Layer, Phase, Shape, Window
+from rnnlm.model.layer import Backward, Context, Layer, Phase, Shape
 from rnnlm.model.parameters import Gradients, Weights, initial_values
+from rnnlm.reader import Batch
 
 
 class Network:
-    """The buffers for windows of one shape. Its `record_` methods add to the program being recorded.
+    """The buffers for windows of one shape. `forward` and `backward` add to the program being recorded.
 
-    To run a window: fill `planes`, call `feed.send()`, run the program. Then `window.logprob` has the
-    result, and `window.state` has moved on to the window's end.
+    To run a window: `load` a batch, call `feed.send()`, run the program. Then `context.logprob` has the
+    result, and `context.state` has moved on to the window's end.
     """
 
     def __init__(
@@ -29,49 +29,57 @@ class Network:
         shape: Shape,
         gradients: Gradients | None = None,
         extra_fields: Fields | None = None,
-        bulk: bool = False,
+        precompute_inputs: bool = False,
     ) -> None:
         self.graph = graph
         backend = weights.backend
-        fields: Fields = {"planes": ((4 * shape.rows, 1), np.uint32), "key": ((1, 1), np.uint32)}
+        fields: Fields = {"batch": ((4 * shape.rows, 1), np.uint32), "key": ((1, 1), np.uint32)}
         self.feed = Feed(backend, fields | graph.output.fields(phase, backend.real) | (extra_fields or {}))
-        self.planes = self.feed.host["planes"].view(np.int32).reshape(4, shape.steps, shape.lanes)
-        planes = self.feed.device["planes"].reshape(4, shape.rows, 1)
-        self.window = Window(
+        self.batch = Batch(*self.feed.host["batch"].view(np.int32).reshape(4, shape.steps, shape.sequences))
+        words, targets, keep, mask = self.feed.device["batch"].reshape(4, shape.rows, 1)
+        self._backwards: list[tuple[Layer, Backward]] = []
+        self.context = Context(
             backend,
             weights,
             gradients,
             phase,
             shape,
             fed=self.feed.device,
-            words=planes[INPUTS],
-            targets=planes[TARGETS],
-            keep=planes[KEEP],
-            mask=planes[MASK],
+            words=words,
+            targets=targets,
+            keep=keep,
+            mask=mask,
             logprob=backend.zeros(shape.rows, 1),
-            bulk=bulk,
+            precompute_inputs=precompute_inputs,
         )
+
+    def load(self, batch: Batch) -> None:
+        """Take this network's share of a batch."""
+        shape = self.context.shape
+        for own, field in zip(self.batch, batch, strict=True):
+            own[...] = field[:, shape.first_sequence : shape.first_sequence + shape.sequences]
 
     def draw(self, seed: int, step: int) -> None:
         """Set the random choices of a training step."""
         self.feed.host["key"][0, 0] = (seed * 0x9E3779B1 + step) & 0xFFFFFFFF
-        if self.window.phase is Phase.TRAIN:
+        if self.context.phase is Phase.TRAIN:
             self.graph.output.draw(self.feed.host, seed, step)
 
-    def record_loss(self) -> None:
-        """The targets' log probabilities, and the loss's gradients if the network has room for them."""
-        window = self.window
-        backwards = [(layer, self._forward(layer)) for layer in self.graph.layers.values()]
-        if window.gradients is None:
-            return
+    def forward(self) -> None:
+        """Record the targets' log probabilities."""
+        self._backwards = [(layer, self._forward(layer)) for layer in self.graph.layers.values()]
+
+    def backward(self) -> None:
+        """Record the gradients of the loss, after `forward`."""
+        context = self.context
         arriving: dict[str, list[Array]] = {name: [] for name in self.graph.layers}
         arriving[self.graph.output.name].append(None)
-        for layer, backward in reversed(backwards):
-            with window.backend.section(layer.name):
+        for layer, backward in reversed(self._backwards):
+            with context.backend.section(layer.name):
                 d_output, *others = terms = arriving[layer.name]
                 if others:
-                    d_output = window.zeros(layer.size)
-                    window.backend.map(total, d_output, *terms)
+                    d_output = context.zeros(layer.size)
+                    context.backend.map(total, d_output, *terms)
                 for name, d_input in zip(layer.config.inputs, backward(d_output), strict=False):
                     arriving[name].append(d_input)
 
@@ -81,19 +89,19 @@ class Network:
         for layer in body:
             self._forward(layer)
         output = self.graph.output
-        return output.distribution(self.window, self.window.values[output.config.inputs[0]])
+        return output.distribution(self.context, self.context.values[output.config.inputs[0]])
 
     def _forward(self, layer: Layer) -> Backward:
-        window = self.window
-        inputs = [window.values[name] for name in layer.config.inputs if name != WORDS]
-        with window.backend.section(layer.name):
-            window.values[layer.name], backward = layer.forward(window, *inputs)
+        context = self.context
+        inputs = [context.values[name] for name in layer.config.inputs if name != WORDS]
+        with context.backend.section(layer.name):
+            context.values[layer.name], backward = layer.forward(context, *inputs)
         return backward
 
 
 def trial_shape(shape: Shape) -> Shape:
     """A short window that takes the same kernels."""
-    return Shape(min(shape.steps, 4), shape.lanes)
+    return Shape(min(shape.steps, 4), shape.sequences)
 
 
 def trial_values(graph: Graph) -> dict[str, np.ndarray]:
@@ -102,9 +110,9 @@ def trial_values(graph: Graph) -> dict[str, np.ndarray]:
     return initial_values(tensors, seed=0)
 
 
-def trial_planes(shape: Shape, words: int) -> np.ndarray:
+def trial_batch(shape: Shape, words: int) -> Batch:
     """A made-up batch, with some resets and padding."""
-    random = np.random.default_rng(0)
-    planes = random.integers(words, size=(4, shape.steps, shape.lanes), dtype=np.int32)
-    planes[[KEEP, MASK]] = random.random((2, shape.steps, shape.lanes)) < 0.9
-    return planes
+    random, size = np.random.default_rng(0), (2, shape.steps, shape.sequences)
+    inputs, targets = random.integers(words, size=size, dtype=np.int32)
+    keep, mask = (random.random(size) < 0.9).astype(np.int32)
+    return Batch(inputs, targets, keep, mask)

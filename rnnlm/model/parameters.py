@@ -17,7 +17,7 @@ FLAT_WIDTH = 8192
 
 
 @dataclass(frozen=True)
-class Tensor:
+class ParameterSpec:
     """A parameter's shape, as in the model file, and how it starts."""
 
     shape: tuple[int, ...]
@@ -34,7 +34,7 @@ class Tensor:
         return (1, self.shape[0]) if len(self.shape) == 1 else (self.shape[0], self.shape[1])
 
 
-def initial_values(tensors: Mapping[str, Tensor], seed: int) -> dict[str, np.ndarray]:
+def initial_values(tensors: Mapping[str, ParameterSpec], seed: int) -> dict[str, np.ndarray]:
     values = {}
     for name, tensor in tensors.items():
         drawn = np.random.default_rng([seed, zlib.crc32(name.encode())]).random(tensor.shape, np.float32)
@@ -47,7 +47,7 @@ def initial_values(tensors: Mapping[str, Tensor], seed: int) -> dict[str, np.nda
 class Arena:
     """One array for each tensor. `flat` spans them all, so an optimiser needs one pass."""
 
-    def __init__(self, backend: Backend, tensors: Mapping[str, Tensor], dtype: Any = None) -> None:
+    def __init__(self, backend: Backend, tensors: Mapping[str, ParameterSpec], dtype: Any = None) -> None:
         self.backend, self.tensors = backend, tensors
         starts, end = {}, 0
         self._rows: dict[Kind, tuple[int, int]] = {}
@@ -86,7 +86,7 @@ class Arena:
 class Weights(Arena):
     """The weights, with the copies that products read."""
 
-    def __init__(self, backend: Backend, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, backend: Backend, tensors: Mapping[str, ParameterSpec]) -> None:
         super().__init__(backend, tensors)
         self._derived: dict[object, Any] = {}
         self._copiers: list[Program] = []
@@ -132,7 +132,7 @@ class Weights(Arena):
 class Gradients(Arena):
     """The first contribution to a tensor overwrites it, so that nothing has to be cleared between steps."""
 
-    def __init__(self, backend: Backend, tensors: Mapping[str, Tensor], sparse: bool = False) -> None:
+    def __init__(self, backend: Backend, tensors: Mapping[str, ParameterSpec], sparse: bool = False) -> None:
         super().__init__(backend, tensors)
         self.sparse = sparse
         self.table_rows: dict[str, tuple[Array, Array]] = {}  # when sparse: a table's (ids, rows)
@@ -152,6 +152,6 @@ class Gradients(Arena):
             return
         gradient, accumulate = self.target(name)
         if not accumulate:
-            with self.backend.aside():
+            with self.backend.side_stream():
                 self.backend.map(zero, gradient)
         self.backend.scatter(gradient.T if kind == "vector" else gradient, ids, rows, accumulate=True)

@@ -7,8 +7,8 @@ from rnnlm.backend.recurrence import Cell, Recurrence
 from rnnlm.model.cells import CELLS
 from rnnlm.model.dropout import dropper
 from rnnlm.model.feedforward import project, sum_into_gradient
-from rnnlm.model.layer import Backward, Layer, Phase, Window
-from rnnlm.model.parameters import Tensor
+from rnnlm.model.layer import Backward, Context, Layer, Phase
+from rnnlm.model.parameters import ParameterSpec
 
 LARGEST_PROJECTED_TABLE = 2**25  # elements
 
@@ -31,59 +31,62 @@ class Recurrent(Layer):
     def state_names(self) -> list[str]:
         return [f"{self.name}.state{index}" for index in range(self.cell.states)]
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, ParameterSpec]:
         gates, spread = self.cell.gates * self.size, self.size**-0.5
         return {
-            f"{self.name}.weight_ih": Tensor((gates, self.input_sizes[0]), spread),
-            f"{self.name}.weight_hh": Tensor((gates, self.size), spread),
-        } | {name: Tensor((gates,), spread) for name in self.bias_names}
+            f"{self.name}.weight_ih": ParameterSpec((gates, self.input_sizes[0]), spread),
+            f"{self.name}.weight_hh": ParameterSpec((gates, self.size), spread),
+        } | {name: ParameterSpec((gates,), spread) for name in self.bias_names}
 
-    def _project(self, window: Window, x: Array) -> tuple[Array, Backward]:
+    def _project(self, context: Context, x: Array) -> tuple[Array, Backward]:
         name, gates = f"{self.name}.weight_ih", self.cell.gates * self.size
-        if not (window.bulk and self.input_table) or len(self.lexicon) * gates > LARGEST_PROJECTED_TABLE:
-            return project(window, name, x)
-        table = window.weights.projected_table(self.input_table, name)
-        return window.backend.take(table, window.words), lambda d_rows: []
+        if (
+            not (context.precompute_inputs and self.input_table)
+            or len(self.lexicon) * gates > LARGEST_PROJECTED_TABLE
+        ):
+            return project(context, name, x)
+        table = context.weights.projected_table(self.input_table, name)
+        return context.backend.take(table, context.words), lambda d_rows: []
 
-    def forward(self, window: Window, *inputs: Array) -> tuple[Array, Backward]:
-        backend, cell, name = window.backend, self.cell, f"{self.name}.weight_hh"
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
+        backend, cell, name = context.backend, self.cell, f"{self.name}.weight_hh"
         gates = cell.gates * self.size
-        weight = window.weights.operands[name]
-        dropping = window.phase is Phase.TRAIN and self.config.weight_dropout > 0
+        weight = context.weights.operands[name]
+        dropping = context.phase is Phase.TRAIN and self.config.weight_dropout > 0
         if dropping:
             rows = backend.array(np.arange(gates)[:, None], np.uint32)
-            drop = dropper(window, name, self.config.weight_dropout, rows, self.size)
-            with backend.aside():
-                weight = drop(backend.zeros(gates, self.size, backend.operand_type), window.weights[name])
-        from_input, project_backward = self._project(window, inputs[0])
+            drop = dropper(context, name, self.config.weight_dropout, rows, self.size)
+            with backend.side_stream():
+                weight = drop(backend.zeros(gates, self.size, backend.operand_type), context.weights[name])
+        from_input, project_backward = self._project(context, inputs[0])
         for state in self.state_names:
-            window.state[state] = backend.zeros(window.shape.lanes, self.size)
+            context.state[state] = backend.zeros(context.shape.sequences, self.size)
         recurrence = Recurrence(
             cell=cell,
-            lanes=window.shape.lanes,
+            sequences=context.shape.sequences,
             weight=weight,
-            biases=[window.weights[bias] for bias in self.bias_names],
-            keep=window.keep,
+            biases=[context.weights[bias] for bias in self.bias_names],
+            keep=context.keep,
             from_input=from_input,
-            state=[window.state[state] for state in self.state_names],
-            output=self.new_output(window),
-            previous=window.zeros(self.size, backend.operand_type),
-            saved=None if window.gradients is None else window.zeros(cell.saved * self.size),
+            state=[context.state[state] for state in self.state_names],
+            output=self.new_output(context),
+            previous=context.zeros(self.size, backend.operand_type),
+            saved=None if context.gradients is None else context.zeros(cell.saved * self.size),
         )
-        weights_change = dropping or window.gradients is not None
-        backend.recur(recurrence, backend.pack(weight.T) if weights_change else window.transposed(name))
+        weights_change = dropping or context.gradients is not None
+        backend.recur(recurrence, backend.pack(weight.T) if weights_change else context.transposed(name))
 
         def backward(d_output: Array) -> list[Array]:
-            d_gates = [window.zeros(gates, backend.operand_type) for _ in self.bias_names]
+            d_gates = [context.zeros(gates, backend.operand_type) for _ in self.bias_names]
             backend.recur_backward(recurrence, d_output, d_gates)
             d_inputs = project_backward(d_gates[0])
-            with backend.aside():
-                d_weight, _ = window.gradient(name)
+            with backend.side_stream():
+                d_weight, _ = context.gradient(name)
                 backend.matmul(d_weight, d_gates[-1].T, recurrence.previous)
                 if dropping:
                     drop(d_weight, d_weight)
             for bias, d_bias_rows in zip(self.bias_names, d_gates, strict=True):
-                sum_into_gradient(window, bias, d_bias_rows)
+                sum_into_gradient(context, bias, d_bias_rows)
             return d_inputs
 
         return recurrence.output, backward

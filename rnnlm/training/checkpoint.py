@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from rnnlm.config import Config
+from rnnlm.config.schema import Config
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.errors import InputError
 from rnnlm.model.file import Header, read_tensors, write_tensors
@@ -59,7 +59,7 @@ class Checkpoint:
 
 
 def gather_arrays(learner: Learner, workers: Workers) -> Arrays:
-    """The learner's snapshot, with all the workers' lanes, and a column of "logprob" for each worker."""
+    """The learner's snapshot, with all the workers' sequences, and a column of "logprob" for each worker."""
     arrays = learner.snapshot()
     parts = workers.gather({name: x for name, x in arrays.items() if name == "logprob" or _is_state(name)})
     return arrays | {
@@ -70,9 +70,9 @@ def gather_arrays(learner: Learner, workers: Workers) -> Arrays:
 
 def restore_arrays(learner: Learner, workers: Workers, arrays: Arrays) -> None:
     """The number of workers may differ from the one that saved."""
-    shape = learner.network.window.shape
-    lanes = slice(shape.first_lane, shape.first_lane + shape.lanes)
-    own = {name: x[lanes] for name, x in arrays.items() if _is_state(name)}
+    shape = learner.network.context.shape
+    sequences = slice(shape.first_sequence, shape.first_sequence + shape.sequences)
+    own = {name: x[sequences] for name, x in arrays.items() if _is_state(name)}
     own["logprob"] = arrays["logprob"][:, workers.rank :: workers.size].sum(axis=1, keepdims=True)
     learner.restore(arrays | own)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from rnnlm.config import Config
-from rnnlm.config_file import config_values
+from rnnlm.config.parse import config_values
+from rnnlm.config.schema import Config
 from rnnlm.errors import InputError
 from rnnlm.training.checkpoint import Checkpoint, Digests
 

@@ -5,7 +5,7 @@ import functools
 import time
 from dataclasses import replace
 
-from rnnlm.config_file import CHECKPOINT
+from rnnlm.config.parse import CHECKPOINT
 from rnnlm.training.checkpoint import Checkpoint, gather_arrays
 from rnnlm.training.learner import Learner
 from rnnlm.training.run_directory import RunDirectory

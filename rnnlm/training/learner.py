@@ -9,9 +9,10 @@ from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array, Timings
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
-from rnnlm.model.network import Network, trial_planes, trial_shape, trial_values
-from rnnlm.model.outputs import EXACT, SampledOutput
+from rnnlm.model.network import Network, trial_batch, trial_shape, trial_values
+from rnnlm.model.outputs.sampled import EXACT, SampledOutput
 from rnnlm.model.parameters import Arena, Gradients, Weights
+from rnnlm.reader import Batch
 from rnnlm.training.optimizers import Optimizer
 from rnnlm.training.update import average, record_update
 
@@ -70,7 +71,8 @@ class Learner:
         )
         self._settings = self.network.feed.host["settings"][:, 0]
         with backend.record() as self._program:
-            self.network.record_loss()
+            self.network.forward()
+            self.network.backward()
             self._record_tally()
             if share_gradients is None:
                 self._record_update()
@@ -79,10 +81,10 @@ class Learner:
                 self._record_update()
 
     def _record_tally(self) -> None:
-        backend, window = self.backend, self.network.window
+        backend, context = self.backend, self.network.context
         total, parts = backend.zeros(1, 1), [self._logprob[:1], self._logprob[1:]]
-        with backend.section(self.graph.output.name), backend.only_with(EXACT), backend.aside():
-            backend.sum(_counted, 1, total, window.logprob.T, window.mask.T)
+        with backend.section(self.graph.output.name), backend.only_with(EXACT), backend.side_stream():
+            backend.sum(_counted, 1, total, context.logprob.T, context.mask.T)
             backend.map(_add_exactly, parts, *parts, total)
 
     def _record_update(self) -> None:
@@ -93,17 +95,17 @@ class Learner:
                 with self.backend.only_with(_AVERAGE):
                     self.backend.map(average, self.average.flat, self.average.flat, self.weights.flat, share)
 
-    def step(self, planes: np.ndarray, tokens: int, lrate: float, averaging: bool = False) -> None:
-        """Learn from a batch of all the workers' lanes, which counts `tokens`."""
-        network, shape = self.network, self.network.window.shape
+    def step(self, batch: Batch, lrate: float, averaging: bool = False) -> None:
+        """Learn from a batch of all the workers' sequences."""
+        network = self.network
         options: tuple[str, ...] = (_AVERAGE,) if averaging else ()
         if not self._sampling or self._tallied_steps % EXACT_EVERY == 0:
             options += (EXACT,)
-            self._tallied_tokens += tokens
+            self._tallied_tokens += batch.tokens
         self.steps += 1
         self._tallied_steps += 1
         self.averaged_steps += averaging
-        network.planes[...] = planes[:, :, shape.first_lane : shape.first_lane + shape.lanes]
+        network.load(batch)
         network.draw(self.seed, self.steps)
         self._settings[:] = 1 / max(self.averaged_steps, 1), *self.optimizer.settings(self.steps, lrate)
         network.feed.send()
@@ -141,7 +143,7 @@ class Learner:
     def snapshot(self) -> dict[str, np.ndarray]:
         """All that the next step depends on, in a form that suits any device.
 
-        "logprob" and the names under "state/" (a row for each lane) are this worker's own.
+        "logprob" and the names under "state/" (a row for each sequence) are this worker's own.
         """
         arrays = {
             f"{group}/{name}": value
@@ -149,7 +151,8 @@ class Learner:
             for name, value in arena.download().items()
         }
         arrays |= {
-            f"state/{name}": self.backend.download(state) for name, state in self.network.window.state.items()
+            f"state/{name}": self.backend.download(state)
+            for name, state in self.network.context.state.items()
         }
         counts = self.steps, self.averaged_steps, self._tallied_tokens, self._tallied_steps
         return arrays | {
@@ -160,14 +163,14 @@ class Learner:
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         for group, arena in self._arenas().items():
             arena.upload({name: arrays[f"{group}/{name}"] for name in arena.tensors})
-        for name, state in self.network.window.state.items():
+        for name, state in self.network.context.state.items():
             self.backend.upload(state, arrays[f"state/{name}"])
         self.backend.upload(self._logprob, arrays["logprob"])
         self.steps, self.averaged_steps, self._tallied_tokens, self._tallied_steps = arrays["counts"].tolist()
 
     def verify(self) -> None:
         """Check this model's kernels against the plain path, where the back end asks for that."""
-        graph, phase, shape = self.graph, self.network.window.phase, trial_shape(self.network.window.shape)
+        graph, phase, shape = self.graph, self.network.context.phase, trial_shape(self.network.context.shape)
         # SGD's step must stand clear of the weights' rounding. Adam's must not: a tiny gradient flips it.
         lrate = 1e-4 if self.moments else 100.0
 
@@ -175,7 +178,7 @@ class Learner:
             weights, start = Weights(backend, graph.tensors), trial_values(graph)
             weights.upload(start)
             trial = Learner(graph, weights, shape, self.optimizer, clip=self.clip, phase=phase)
-            trial.step(trial_planes(shape, graph.output.size), shape.rows, lrate)
+            trial.step(trial_batch(shape, graph.output.size), lrate)
             results = trial.snapshot()
             if not self.moments:
                 # Plain SGD's step shows the gradient, rows of tables included, far better than its result.

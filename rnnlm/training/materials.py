@@ -6,16 +6,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from rnnlm.config import Config
+from rnnlm.config.data_files import data_path, training_files
+from rnnlm.config.schema import Config
 from rnnlm.corpus.cache import Fingerprint
-from rnnlm.corpus.reader import Batch, Reader
 from rnnlm.corpus.tokens import TokenFile, tokenize
 from rnnlm.corpus.vocab import Vocabulary, build_vocabulary
-from rnnlm.data_files import data_path, training_files
 from rnnlm.errors import InputError
 from rnnlm.model.file import SavedModel, build_graph
 from rnnlm.model.graph import Graph, class_count, layer_configs
 from rnnlm.model.parameters import initial_values
+from rnnlm.reader import Batch, Reader
 from rnnlm.training.checkpoint import Arrays, Checkpoint, Digests
 from rnnlm.training.progress import Progress
 
@@ -96,7 +96,7 @@ class Texts:
                 self.train,
                 self._vocabulary,
                 mode=self._config.data.mode,
-                lanes=train.batch_size,
+                sequences=train.batch_size,
                 window=train.bptt,
                 shuffle_seed=seed if train.shuffle else None,
                 training_seed=seed,

@@ -1,7 +1,7 @@
 """Update rules. Each is one formula over (weight, gradient, its moments, the step's settings)."""
 
 from rnnlm.backend.formula import Formula, Value, sqrt
-from rnnlm.config import TrainConfig
+from rnnlm.config.schema import TrainConfig
 
 ADAM_EPSILON = 1e-8
 

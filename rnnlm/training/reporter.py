@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext
 from tqdm import tqdm
 
 from rnnlm.backend.program import Timings
-from rnnlm.corpus.reader import Batch
-from rnnlm.model.perplexity import perplexity
+from rnnlm.evaluation.perplexity import perplexity
+from rnnlm.reader import Batch
 from rnnlm.training.learner import UPDATE_SECTION, Learner
 from rnnlm.training.progress import EpochResult, Progress
 

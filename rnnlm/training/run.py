@@ -8,10 +8,11 @@ from itertools import chain
 
 from rnnlm.backend import open_backend
 from rnnlm.backend.plain import Backend
-from rnnlm.config import Config
-from rnnlm.config_file import CHECKPOINT
-from rnnlm.data_files import require_data
+from rnnlm.config.data_files import require_data
+from rnnlm.config.parse import CHECKPOINT
+from rnnlm.config.schema import Config
 from rnnlm.errors import InputError
+from rnnlm.evaluation.validation import Validator
 from rnnlm.model.parameters import Weights
 from rnnlm.training.checkpoint import Checkpoint, restore_arrays
 from rnnlm.training.continuation import require_same_files, require_same_settings
@@ -25,7 +26,6 @@ from rnnlm.training.reporter import Reporter
 from rnnlm.training.run_directory import RunDirectory
 from rnnlm.training.schedule import may_average
 from rnnlm.training.signals import StopRequests
-from rnnlm.training.validation import Validator
 from rnnlm.training.workers import Workers, join_workers
 
 logger = logging.getLogger("rnnlm")

@@ -12,14 +12,14 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from rnnlm.config import Config
-from rnnlm.config_file import CHECKPOINT, RUN_CONFIG, config_to_toml, is_run_config
+from rnnlm.config.parse import CHECKPOINT, RUN_CONFIG, config_to_toml, is_run_config
+from rnnlm.config.schema import Config
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.errors import InputError, RnnlmError
+from rnnlm.evaluation.perplexity import Perplexity
 from rnnlm.files import PARTIAL_SUFFIX, write_atomically
 from rnnlm.model.file import BEST_MODEL, SavedModel
 from rnnlm.model.graph import Graph
-from rnnlm.model.perplexity import Perplexity
 from rnnlm.training.checkpoint import Checkpoint
 from rnnlm.training.progress import Progress
 from rnnlm.training.schedule import improvements, is_averaging

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from rnnlm.config import TrainConfig
+from rnnlm.config.schema import TrainConfig
 from rnnlm.training.progress import EpochResult
 
 History = Sequence[EpochResult]

@@ -20,6 +20,10 @@ def stop_error(reason: str) -> BaseException:
     return Stopped(f"stopped by {reason}: run the same command again to continue")
 
 
+def exit_on_signals() -> None:
+    StopRequests().__enter__()
+
+
 class StopRequests:
     """Within `with`, a signal raises at once, except within `deferred`, where there is work to save first."""
 

@@ -39,7 +39,7 @@ def _squared_norm(gradients: Gradients, dense: Array) -> Array:
     for name, (ids, rows) in gradients.table_rows.items():
         # A word's gradient is the sum of its rows, so its squared norm is that sum times each of them.
         sums = backend.zeros(*rows.shape)
-        with backend.aside():
+        with backend.side_stream():
             backend.scatter(gradients[name], ids, rows)
             backend.gather(sums, gradients[name], ids)
             backend.sum(multiply, 1, parts[start : start + len(ids)], sums, rows)
@@ -65,7 +65,7 @@ def record_update(
     clipping = norm, backend.constant(clip or 1.0)
     for name, (ids, rows) in gradients.table_rows.items():
         steps = backend.zeros(*rows.shape)
-        with backend.aside():
+        with backend.side_stream():
             backend.map(_row_step, steps, *clipping, rows, settings[0])
             backend.scatter(weights[name], ids, steps, accumulate=True)
     groups: list[tuple[Kind, Kind, float]] = [("vector", last, optimizer.weight_decay)]

@@ -1,4 +1,4 @@
-"""The processes that share a run: one alone, or MPI ranks that each take some of the batch's lanes."""
+"""The processes that share a run: one alone, or MPI ranks that each take some of the batch's sequences."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ import numpy as np
 from rnnlm.backend.cuda import gpu_count, nccl
 from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array
-from rnnlm.config import TrainConfig
+from rnnlm.config.schema import TrainConfig
 from rnnlm.errors import InputError, RnnlmError, import_extra
 from rnnlm.model.layer import Shape
 
@@ -37,8 +37,10 @@ class Workers:
 
     def shape(self, train: TrainConfig) -> Shape:
         fewest, spare = divmod(train.batch_size, self.size)
-        lanes = fewest + (self.rank < spare)
-        return Shape(train.bptt, lanes, self.rank * fewest + min(self.rank, spare), train.batch_size - lanes)
+        sequences = fewest + (self.rank < spare)
+        return Shape(
+            train.bptt, sequences, self.rank * fewest + min(self.rank, spare), train.batch_size - sequences
+        )
 
     def gather(self, item: Item) -> list[Item]:
         """Every worker's item, by rank."""

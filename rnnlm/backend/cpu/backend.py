@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rnnlm.backend.cpu import bands, machine, packing, products, row_kernels
+from rnnlm.backend.cpu import grouped, machine, packing, products, row_kernels
 from rnnlm.backend.cpu.arguments import Work, aligned_zeros
-from rnnlm.backend.cpu.bands import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.compiling import KernelFunction
 from rnnlm.backend.cpu.elementwise import formula_kernel
+from rnnlm.backend.cpu.grouped import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, chain
 from rnnlm.backend.cpu.simd import LINE
 from rnnlm.backend.formula import Formula, zero
@@ -31,7 +31,7 @@ class CpuBackend(Backend):
     # The least work that is worth a thread, in elements touched. A product's multiply-add counts a sixteenth.
     grain = 4096
     # Enough to repay reading all the recurrent weights. Under 2, `map` would not share out rows.
-    lanes_for_a_thread = 16
+    sequences_for_a_thread = 16
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         if precision == "auto":
@@ -41,7 +41,7 @@ class CpuBackend(Backend):
         self.description = (
             f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {32 * machine.WIDTH}-bit vectors)"
         )
-        self._by_lanes = False
+        self._by_sequences = False
         self._scratch = self.zeros(self.threads, products.SCRATCH_BYTES // 4)
 
     def allocate(self, elements: int, dtype: Any) -> Array:
@@ -78,7 +78,7 @@ class CpuBackend(Backend):
         return Packed(b.T, panels)
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
-        self.launch("matmul", self._product(out, a, b, accumulate, by_rows=self._by_lanes or None))
+        self.launch("matmul", self._product(out, a, b, accumulate, by_rows=self._by_sequences or None))
 
     def _product(self, out: Array, a: Array, b: Any, accumulate: bool, by_rows: bool | None = None) -> Work:
         """Threads share out the result as is cheapest, unless `by_rows` says how."""
@@ -109,18 +109,18 @@ class CpuBackend(Backend):
 
     def softmax(self, job: Softmax) -> None:
         assert job.gradient is None or job.gradient.ctypes.data == job.logits.ctypes.data
-        arguments = job.logprob, job.logits, job.bias, job.targets, job.band, job.weights
+        arguments = job.logprob, job.logits, job.bias, job.targets, job.class_range, job.weights
         self._start("softmax", row_kernels.softmax, job.logits.size, *arguments)
 
-    def band_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
+    def group_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
         order, inverse, places = (
             self.zeros(rows, 1, np.uint32) for rows in (len(classes), len(classes), count)
         )
-        self._start("sort", bands.sort_rows, 1, order, inverse, classes, places)
+        self._start("sort", grouped.sort_rows, 1, order, inverse, classes, places)
         return lambda rows: self.take(rows, order), lambda rows: self.take(rows, inverse)
 
-    def band_logits(self, logits: Array, x: Array, weight: Array, band: Array) -> None:
-        self._by_bands(band, (ROWS, WORDS, WHOLE), logits, x, weight.T)
+    def grouped_logits(self, logits: Array, x: Array, weight: Array, class_range: Array) -> None:
+        self._by_groups(class_range, (ROWS, WORDS, WHOLE), logits, x, weight.T)
 
     def logits_backward(
         self,
@@ -130,7 +130,7 @@ class CpuBackend(Backend):
         gradients: tuple[Array, Array, Array],
         accumulate: tuple[bool, bool],
     ) -> None:
-        if job.band is None:
+        if job.class_range is None:
             super().logits_backward(job, x, weight, gradients, accumulate)
             return
         for gradient, adding in zip(gradients[1:], accumulate, strict=True):
@@ -138,39 +138,43 @@ class CpuBackend(Backend):
                 self.map(zero, gradient)
         assert job.gradient is not None
         (d_x, d_weight, d_bias), ones = gradients, self.array(np.ones((1, len(x))))
-        self._by_bands(job.band, (ROWS, WHOLE, WORDS), d_x, job.gradient, weight)
-        self._by_bands(job.band, (WORDS, WHOLE, ROWS), d_weight, job.gradient.T, x)
-        self._by_bands(job.band, (WHOLE, WORDS, ROWS), d_bias, ones, job.gradient)
+        self._by_groups(job.class_range, (ROWS, WHOLE, WORDS), d_x, job.gradient, weight)
+        self._by_groups(job.class_range, (WORDS, WHOLE, ROWS), d_weight, job.gradient.T, x)
+        self._by_groups(job.class_range, (WHOLE, WORDS, ROWS), d_bias, ones, job.gradient)
 
     @contextmanager
     def time_loop(self, layer: Recurrence) -> Iterator[None]:
-        """Given enough lanes, each thread takes its own through the whole window, and waits for no other."""
-        if layer.lanes < self.lanes_for_a_thread * self.threads:
+        """Given enough sequences, each thread takes its own through the whole window, with no barrier."""
+        if layer.sequences < self.sequences_for_a_thread * self.threads:
             yield
             return
-        self._by_lanes = True
+        self._by_sequences = True
         try:
             with self.record() as steps:
                 yield
         finally:
-            self._by_lanes = False
+            self._by_sequences = False
         works = [launch.work for launch in steps.launches]
         table = np.array([(work.code, work.fields.ctypes.data) for work in works], np.int64)
         self.launch("recurrence", replace(Work.of(chain, self.threads, table), alive=(table, *works)))
 
-    def _by_bands(self, band: Array, axes: tuple[int, int, int], out: Array, a: Array, b: Array) -> None:
-        """a @ b within each band. `axes` are the height, width and depth. A sum over rows is added to out."""
+    def _by_groups(
+        self, class_range: Array, axes: tuple[int, int, int], out: Array, a: Array, b: Array
+    ) -> None:
+        """a @ b within each class range. `axes` are height, width and depth. A sum over rows adds to out."""
         whole = self._product(out, a, b, accumulate=axes[2] == ROWS, by_rows=axes[0] == WORDS)
         copies = self.array(np.tile(whole.fields.ravel(), (whole.threads, 1)), np.int64)
-        work = Work.of(bands.multiply_by_bands, whole.threads, whole.code, whole.fields, copies, band, *axes)
-        self.launch("matmul by bands", replace(work, alive=(work.alive, whole)))
+        work = Work.of(
+            grouped.multiply_by_groups, whole.threads, whole.code, whole.fields, copies, class_range, *axes
+        )
+        self.launch("grouped matmul", replace(work, alive=(work.alive, whole)))
 
     def _kinds(self, inputs: Sequence[Array]) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
         assert all(x.shape[1] == 1 or x.strides[1] == 4 for x in inputs)
         return tuple(x.dtype == np.uint32 for x in inputs), tuple(x.shape[1] == 1 for x in inputs)
 
     def _threads_for(self, work: int) -> int:
-        return self.threads if self._by_lanes else max(1, min(self.threads, work // self.grain))
+        return self.threads if self._by_sequences else max(1, min(self.threads, work // self.grain))
 
     def _start(self, name: str, kernel: KernelFunction, work: int, *arguments: Array | int | None) -> None:
         self.launch(name, Work.of(kernel, self._threads_for(work), *arguments))

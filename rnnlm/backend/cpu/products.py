@@ -90,7 +90,7 @@ def panel_size(depth: int, kind: int) -> int:
 def multiply(arguments: int, thread: int, threads: int, kind: int) -> None:
     """Arguments: C, A, B transposed, B's panels if it is packed, scratch, accumulate, threads down C.
 
-    `bands.multiply_by_bands` counts on the first three being in this order.
+    `grouped.multiply_by_groups` counts on the first three being in this order.
     """
     c, a, b, panels = matrix(arguments, 0), matrix(arguments, 1), matrix(arguments, 2), matrix(arguments, 3)
     scratch, down = at(matrix(arguments, 4), thread, 0), number(arguments, 6)

@@ -3,8 +3,8 @@
 import math
 
 from rnnlm.backend.cpu.arguments import at, matrix, number, share
-from rnnlm.backend.cpu.bands import row_band
 from rnnlm.backend.cpu.compiling import helper
+from rnnlm.backend.cpu.grouped import row_class_range
 from rnnlm.backend.cpu.machine import WIDTH
 from rnnlm.backend.cpu.simd import (
     Vec,
@@ -70,12 +70,12 @@ def _scores(logits: int, bias: int, k: int, count: int) -> Vec:
 
 
 def softmax(arguments: int, thread: int, threads: int) -> None:
-    """The gradient, if there are weights, replaces the logits. Outside a band they are left alone."""
+    """The gradient, if there are weights, replaces the logits. Outside a class_range they are left alone."""
     logprob, all_logits, all_bias = matrix(arguments, 0), matrix(arguments, 1), matrix(arguments, 2)
-    targets, band, weights = matrix(arguments, 3), matrix(arguments, 4), matrix(arguments, 5)
+    targets, class_range, weights = matrix(arguments, 3), matrix(arguments, 4), matrix(arguments, 5)
     first_row, end_row = share(logprob.rows, 1, thread, threads)
     for row in range(first_row, end_row):
-        first, end = row_band(band, row) if band.address else (0, all_logits.columns)
+        first, end = row_class_range(class_range, row) if class_range.address else (0, all_logits.columns)
         logits, bias, count = at(all_logits, row, first), at(all_bias, 0, first), end - first
         target = 4 * (read_int32(at(targets, row, 0)) - first)
         target_score = read_float(logits + target) + read_float(bias + target)

@@ -167,11 +167,11 @@ class CudaBackend(Backend):
         constants: Constants = {
             "THREADS": threads,
             "HELD": min(-(-columns // (4 * threads)), 12 if threads < 1024 else 9),
-            "BANDED": job.band is not None,
+            "BANDED": job.class_range is not None,
             "LEARNING": job.gradient is not None,
             "ROUNDED": job.gradient is not None and job.gradient.dtype == BFLOAT16,
         }
-        reads = [job.logits, job.bias, job.targets, job.band, job.weights]
+        reads = [job.logits, job.bias, job.targets, job.class_range, job.weights]
         self.start("softmax", "softmax.cu", constants, rows, [job.logprob, job.gradient], reads, [columns])
 
     def recur(self, layer: recurrence.Recurrence, transposed_weight: Any) -> None:
@@ -188,7 +188,7 @@ class CudaBackend(Backend):
         if self.precision != "bfloat16" or layer.steps < 2 or layer.from_input.size >= 2**28:
             return []
         card = self.driver.multiprocessors, self.driver.capability >= 90
-        return shortlist(plans(layer.size, layer.cell.gates, layer.lanes, backward, *card))
+        return shortlist(plans(layer.size, layer.cell.gates, layer.sequences, backward, *card))
 
     def remembered(self, kind: str, subject: object) -> Path:
         """Where to keep something learnt about this code on this card."""

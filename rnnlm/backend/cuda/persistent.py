@@ -117,12 +117,18 @@ class Persistent:
 
     def _record(self, plan: Plan) -> None:
         backend, layer, exchange = self.backend, self.layer, self.matrices[0]
-        with backend.aside():
+        with backend.side_stream():
             blocks = -(-len(exchange) * -(-exchange.shape[1] // 8) // 256)
             backend.start(
                 "mark unwritten", "unwritten.cu", {"THREADS": 256}, blocks, [exchange], [], exchange.shape
             )
-        share = plan.groups * plan.group_lanes
-        for first in range(0, layer.lanes, share):
-            numbers = layer.steps, layer.lanes, first, min(first + share, layer.lanes), plan.group_lanes
+        share = plan.groups * plan.group_sequences
+        for first in range(0, layer.sequences, share):
+            numbers = (
+                layer.steps,
+                layer.sequences,
+                first,
+                min(first + share, layer.sequences),
+                plan.group_sequences,
+            )
             backend.enqueue(self.name, self._kernel(plan), plan.blocks, self.matrices, numbers, self.writes)

@@ -20,13 +20,13 @@ def _ceil(a: int, b: int) -> int:
 class Plan:
     size: int
     gates: int
-    lanes: int
+    sequences: int
     backward: bool
     units: int  # for each block
     warps: int
     split: int  # blocks in a cluster, which share the depth
-    groups: int  # copies of the weights, each with its own lanes
-    launches: int  # one after another, each with its own lanes
+    groups: int  # copies of the weights, each with its own sequences
+    launches: int  # one after another, each with its own sequences
     early: bool = False
     pause: bool = False
 
@@ -39,12 +39,12 @@ class Plan:
         return self.slices * self.groups
 
     @property
-    def group_lanes(self) -> int:
-        return _ceil(self.lanes, self.groups * self.launches)
+    def group_sequences(self) -> int:
+        return _ceil(self.sequences, self.groups * self.launches)
 
     @property
     def tiles(self) -> int:
-        return _ceil(self.group_lanes, 8)
+        return _ceil(self.group_sequences, 8)
 
     @property
     def rows(self) -> int:
@@ -79,13 +79,13 @@ class Plan:
             and self.tiles * _ceil(self.units, 4) <= self.warps
             and self.spilled <= (36 if self.backward else 0)
             and self.shared_bytes <= 96 * 1024
-            and self.group_lanes * (self.groups * self.launches - 1) < self.lanes
+            and self.group_sequences * (self.groups * self.launches - 1) < self.sequences
         )
 
     @property
     def cost(self) -> float:
         """Microseconds a step, roughly."""
-        kilobytes = self.block_chunks * 64 * min(8, self.group_lanes) / 1024
+        kilobytes = self.block_chunks * 64 * min(8, self.group_sequences) / 1024
         tile = 0.25 + 0.012 * kilobytes + 0.002 * self.bands * self.chunks * round_up(self.warps, 4)
         tile += 0.25 * (self.split > 1) + 0.005 * self.warps + 0.01 * self.spilled
         return self.launches * max(0.7 + tile, self.tiles * tile) + 0.001 * self.blocks
@@ -93,11 +93,11 @@ class Plan:
 
 @functools.cache
 def plans(
-    size: int, gates: int, lanes: int, backward: bool, multiprocessors: int, clusters: bool
+    size: int, gates: int, sequences: int, backward: bool, multiprocessors: int, clusters: bool
 ) -> list[Plan]:
     """Those that fit and beat the step-by-step path, the most promising first."""
     splits = (1, 2, 4) if backward and clusters else (1,)
-    tiles = _ceil(lanes, 8)
+    tiles = _ceil(sequences, 8)
     found = []
     for units, warps, split, launches in itertools.product(
         range(4, 65, 4), (4, 8, 12, 16), splits, (1, 2, 3)
@@ -106,7 +106,7 @@ def plans(
             plan = Plan(
                 size,
                 gates,
-                lanes,
+                sequences,
                 backward,
                 units,
                 warps,

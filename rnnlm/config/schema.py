@@ -1,0 +1,132 @@
+"""The settings of a run: every key, its type, its range and its default."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field, structs
+
+from rnnlm.precision import Precision
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Natural = Annotated[int, Meta(ge=0)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e30)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+Mode = Literal["sentence", "stream"]
+BlankLines = Literal["skip", "keep"]
+Unit = Literal["word", "char", "sentencepiece", "byte"]
+GatedCellName = Literal["lstm", "gru"]
+ElmanCellName = Literal["tanh", "relu", "sigmoid"]
+CellName = Literal[GatedCellName, ElmanCellName]
+OutputName = Literal["softmax", "class", "sampled"]
+PlainLayerName = Literal["embedding", "linear", "dropout", "concat", "add", "layer_norm", "penalty"]
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class DataConfig(Settings, frozen=True, kw_only=True):
+    dir: str = "."
+    train: str | tuple[str, ...]
+    valid: str
+    test: str | None = None
+    vocab: str | None = None
+    vocab_size: Annotated[int, Meta(ge=2)] | None = None
+    min_count: Count = 1
+    class_file: str | None = None
+    unit: Unit = "word"
+    mode: Mode = "sentence"
+    blank_lines: BlankLines = "skip"
+    ids: bool | None = None
+    weights: tuple[Positive, ...] | None = None
+
+
+class LayerConfig(Settings, frozen=True, kw_only=True, omit_defaults=True):
+    """One node of the layer graph. Each type takes only some of the optional keys."""
+
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")]
+    type: Literal[PlainLayerName, CellName, OutputName]
+    inputs: tuple[str, ...]
+    size: Count | None = None
+    proj_size: Count | None = None
+    bias: bool = True
+    rate: Fraction | None = None
+    locked: bool = False
+    word_dropout: Fraction = 0.0
+    weight_dropout: Fraction = 0.0
+    ar: NonNegative = 0.0
+    tar: NonNegative = 0.0
+    tied: str | bool = False
+    classes: Count = 50
+    samples: Count = 512
+
+    def __post_init__(self) -> None:
+        # msgspec omits a default only if it is the very same object, and equal graphs must encode alike.
+        for key in structs.fields(self):
+            if getattr(self, key.name) == key.default:
+                structs.force_setattr(self, key.name, key.default)
+
+
+class ModelConfig(Settings, frozen=True, kw_only=True):
+    cell: CellName = "lstm"
+    embedding: Count = 256
+    hidden: Count | Annotated[tuple[Count, ...], Meta(min_length=1)] = (512,)
+    proj_size: Count | None = None
+    dropout: Fraction = 0.3
+    input_dropout: Fraction | None = None
+    output_dropout: Fraction | None = None
+    locked_dropout: bool = False
+    word_dropout: Fraction = 0.0
+    weight_dropout: Fraction = 0.0
+    ar: NonNegative = 0.0
+    tar: NonNegative = 0.0
+    layer_norm: bool = False
+    tied: bool = True
+    output: OutputName = "softmax"
+    classes: Count = 50
+    samples: Count = 512
+    init_range: Positive | None = None
+    layers: tuple[LayerConfig, ...] | None = None
+
+
+class TrainConfig(Settings, frozen=True, kw_only=True):
+    epochs: Count = 15
+    batch_size: Count = 32
+    bptt: Count = 32
+    optimizer: Literal["sgd", "adamw"] = "adamw"
+    # None until the config is resolved: these follow the optimiser and the cell.
+    lrate: NonNegative | None = None
+    clip: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    momentum: Fraction = 0.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+    schedule: Literal["halve", "decay", "linear", "constant"] = "halve"
+    decay: Annotated[float, Meta(gt=0, le=1)] = 0.5
+    decay_after: Natural = 1
+    decay_share: Annotated[float, Meta(gt=0, le=1)] = 0.7
+    warmup_steps: Natural = 0
+    average_after: Natural | None = None
+    average_patience: Count | None = None
+    reset_rate: Share = 0.01
+    shuffle: bool = True
+    epoch_words: Annotated[int, Meta(ge=1)] | None = None
+    patience: Count | None = None
+    init_from: str | None = None
+    keep_epochs: bool = False
+    log_words: Annotated[int, Meta(ge=1)] = 100_000
+    checkpoint_seconds: NonNegative = 600.0
+    max_seconds: Positive | None = None
+    workers: Count = 1
+
+
+class Config(Settings, frozen=True, kw_only=True):
+    seed: Natural = 1
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)\Z")] = "auto"
+    precision: Precision = "auto"
+    threads: Count | None = None
+    out: str
+    data: DataConfig
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)

@@ -1,0 +1,1 @@
+"""Scoring, searching and sampling with a trained model."""

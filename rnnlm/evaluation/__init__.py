@@ -1,0 +1,1 @@
+"""Perplexity, for validation, the final test and `rnnlm eval`."""

@@ -1,1 +1,0 @@
-"""What uses a trained model."""

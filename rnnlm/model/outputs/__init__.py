@@ -1,0 +1,1 @@
+"""Output layers: the full, class-factored and sampled softmax."""

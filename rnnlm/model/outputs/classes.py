@@ -1,0 +1,67 @@
+"""The class-factored softmax."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rnnlm.backend.formula import add
+from rnnlm.backend.program import Array
+from rnnlm.config.schema import LayerConfig
+from rnnlm.errors import InputError
+from rnnlm.model.layer import Context, Lexicon
+from rnnlm.model.outputs.softmax import WordLogits, all_logprobs, softmax_loss
+from rnnlm.model.parameters import ParameterSpec
+
+
+class ClassOutput(WordLogits):
+    """P(word) = P(class) * P(word | class). A class is a run of word ids."""
+
+    keys = ("tied", "classes")
+
+    def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
+        super().__init__(config, input_sizes, lexicon)
+        if lexicon.class_starts is None:
+            raise InputError(f"layer '{self.name}' needs a vocabulary with word classes")
+        self.starts = lexicon.class_starts
+        self.class_of = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
+        self.class_names = f"{self.name}.class_weight", f"{self.name}.class_bias"
+
+    def tensors(self) -> dict[str, ParameterSpec]:
+        counts = np.add.reduceat(self.counts, self.starts[:-1])
+        return super().tensors() | {
+            self.class_names[0]: ParameterSpec(
+                (len(counts), self.input_sizes[0]), self.input_sizes[0] ** -0.5
+            ),
+            self.class_names[1]: ParameterSpec((len(counts),), centre=np.log(counts / counts.sum())),
+        }
+
+    def predict(self, context: Context, x: Array, loss_weights: Array | None) -> Array:
+        backend = context.backend
+        class_ranges = backend.array(np.stack([self.starts[:-1], self.starts[1:]], axis=1), np.uint32)
+        classes = backend.take(backend.array(self.class_of[:, None], np.uint32), context.targets)
+        class_logprob, word_logprob = context.zeros(1), context.zeros(1)
+        d_x = softmax_loss(context, x, self.class_names, classes, class_logprob, loss_weights)
+
+        sort, unsort = backend.group_order(classes, len(class_ranges))
+        class_range, weights = (
+            backend.take(class_ranges, sort(classes)),
+            None if loss_weights is None else sort(loss_weights),
+        )
+        d_x_within = softmax_loss(
+            context, sort(x), self.names, sort(context.targets), word_logprob, weights, class_range
+        )
+        backend.map(add, context.logprob, unsort(word_logprob), class_logprob)
+        if d_x is not None:
+            backend.map(add, d_x, d_x, unsort(d_x_within))
+        return d_x
+
+    def distribution(self, context: Context, x: Array) -> Callable[[], np.ndarray]:
+        words, classes = all_logprobs(context, x, self.names), all_logprobs(context, x, self.class_names)
+
+        def read() -> np.ndarray:
+            logits, firsts, sizes = words(), self.starts[:-1], np.diff(self.starts)
+            logits -= np.maximum.reduceat(logits, firsts, axis=1).repeat(sizes, axis=1)
+            totals = np.add.reduceat(np.exp(logits), firsts, axis=1)
+            return logits + (classes() - np.log(totals)).repeat(sizes, axis=1)
+
+        return read

@@ -1,0 +1,107 @@
+"""The sampled softmax."""
+
+import functools
+
+import numpy as np
+
+from rnnlm.backend.feed import Fields
+from rnnlm.backend.formula import Value, multiply, same, where
+from rnnlm.backend.plain import Softmax
+from rnnlm.backend.program import Array
+from rnnlm.model.layer import Context, Phase
+from rnnlm.model.outputs.softmax import SoftmaxOutput, softmax_buffers
+
+# The program option under which a sampled softmax also works out its exact log probabilities.
+EXACT = "exact"
+
+
+def _sample_logit(logit: Value, bias: Value, correction: Value, sample: Value, target: Value) -> Value:
+    return where(sample == target, -1e30, logit + bias + correction)
+
+
+def _add_product(total: Value, a: Value, b: Value) -> Value:
+    return total + a * b
+
+
+class SampledOutput(SoftmaxOutput):
+    """A full softmax that trains on each target and a sample of other words, shared by the batch.
+
+    A sampled word's odds are divided by its chance of being sampled, so the normaliser is unbiased.
+    """
+
+    keys = ("tied", "samples")
+
+    @property
+    def samples(self) -> int:
+        return min(self.config.samples, self.size)
+
+    @functools.cached_property
+    def chances(self) -> np.ndarray:
+        """Each word's chance of being in a sample: in proportion to count^0.75, but at most 1."""
+        weights = self.counts**0.75
+        falling = np.sort(weights)[::-1]
+        # With the k heaviest words always taken, the others share the remaining places.
+        scales = (self.samples - np.arange(self.samples)) / np.cumsum(falling[::-1])[::-1][: self.samples]
+        scale = scales[np.argmax(scales * falling[: self.samples] <= 1 + 1e-9)]
+        return np.minimum(weights * scale, 1.0)
+
+    @functools.cached_property
+    def _running_chances(self) -> np.ndarray:
+        return np.cumsum(self.chances)[:-1]
+
+    def fields(self, phase: Phase, real: type) -> Fields:
+        shape = self.samples, 1
+        return {"samples": (shape, np.uint32), "corrections": (shape, real)} if phase is Phase.TRAIN else {}
+
+    def draw(self, fed: dict[str, np.ndarray], seed: int, step: int) -> None:
+        # One word from each unit of the running chances: frequent words always, the others evenly by rank.
+        points = np.arange(self.samples) + np.random.default_rng([seed, step]).random(self.samples)
+        words = self._running_chances.searchsorted(points, side="right")
+        fed["samples"][:, 0] = words
+        fed["corrections"][:, 0] = -np.log(self.chances[words])
+
+    def predict(self, context: Context, x: Array, loss_weights: Array | None) -> Array:
+        if context.phase is not Phase.TRAIN or loss_weights is None:
+            return super().predict(context, x, loss_weights)
+        backend, count, width = context.backend, self.samples, x.shape[1]
+        with backend.only_with(EXACT):
+            super().predict(context, x, None)
+        weight, bias = context.weights.operands[self.names[0]], context.weights[self.names[1]].T
+        samples, targets = context.fed["samples"], context.targets
+
+        # The last column is the target's. Its row of `rows` stays zero.
+        rows = backend.zeros(count + 1, width, weight.dtype)
+        backend.gather(rows[:count], weight, samples)
+        sample_bias = backend.take(bias, samples)
+        target_rows, target_bias = backend.take(weight, targets), backend.take(bias, targets)
+        logits, d_logits = softmax_buffers(context, context.shape.rows, count + 1, learning=True)
+        assert d_logits is not None
+        backend.matmul(logits, x, rows.T)
+        sampled = logits[:, :count]
+        backend.map(
+            _sample_logit, sampled, sampled, sample_bias.T, context.fed["corrections"].T, samples.T, targets
+        )
+        backend.sum(multiply, 1, target_bias, x, target_rows, accumulate=True)
+        backend.map(same, logits[:, count:], target_bias)
+        last = backend.array(np.full(targets.shape, count), np.uint32)
+        job = Softmax(
+            logits, backend.zeros(1, count + 1), last, context.zeros(1), None, loss_weights, d_logits
+        )
+        backend.softmax(job)
+
+        d_x, d_rows, d_bias = (
+            context.zeros(width),
+            backend.zeros(count + 1, width),
+            backend.zeros(1, count + 1),
+        )
+        d_target, d_target_rows = context.zeros(1), context.zeros(width)
+        backend.logits_backward(job, x, rows, (d_x, d_rows, d_bias), (False, False))
+        backend.map(same, d_target, d_logits[:, count:])
+        backend.map(_add_product, d_x, d_x, d_target, target_rows)
+        with backend.side_stream():
+            backend.map(multiply, d_target_rows, d_target, x)
+            context.add_gradient_rows(self.names[0], samples, d_rows[:count])
+            context.add_gradient_rows(self.names[0], targets, d_target_rows)
+            context.add_gradient_rows(self.names[1], samples, d_bias.T[:count])
+            context.add_gradient_rows(self.names[1], targets, d_target)
+        return d_x

@@ -1,0 +1,113 @@
+"""The full softmax, and the pieces that other outputs share with it."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from rnnlm.backend.formula import Value
+from rnnlm.backend.plain import Softmax
+from rnnlm.backend.program import Array
+from rnnlm.config.schema import LayerConfig
+from rnnlm.model.feedforward import EMBEDDING_SPREAD
+from rnnlm.model.layer import Context, Lexicon
+from rnnlm.model.outputs.base import Output
+from rnnlm.model.parameters import ParameterSpec
+
+
+def softmax_buffers(context: Context, rows: int, columns: int, learning: bool) -> tuple[Array, Array | None]:
+    """Room for logits, and for their gradient, which replaces them where the types allow."""
+    backend = context.backend
+    logits = backend.zeros(rows, columns)
+    if not learning:
+        return logits, None
+    return logits, logits if backend.operand_type == logits.dtype else backend.zeros(
+        rows, columns, backend.operand_type
+    )
+
+
+def softmax_loss(
+    context: Context,
+    x: Array,
+    names: tuple[str, str],
+    targets: Array,
+    logprob: Array,
+    loss_weights: Array | None,
+    class_range: Array | None = None,
+) -> Array:
+    """A softmax of x @ weight.T + bias, a chunk of rows at a time. Returns x's gradient, given loss weights.
+
+    The backward pass follows each chunk at once, so that no more than a chunk of logits ever exists.
+    """
+    backend, rows = context.backend, context.shape.rows
+    weight, bias = context.weights.operands[names[0]], context.weights[names[1]]
+    chunks = -(-rows // backend.chunk_rows(len(weight), loss_weights is not None))
+    chunk_rows = -(-rows // chunks)
+    logits, d_logits = softmax_buffers(context, chunk_rows, len(weight), loss_weights is not None)
+    d_x = None if loss_weights is None else context.zeros(x.shape[1])
+    for start in range(0, rows, chunk_rows):
+        chunk, used = slice(start, start + chunk_rows), slice(min(chunk_rows, rows - start))
+        job = Softmax(
+            logits[used],
+            bias,
+            targets[chunk],
+            logprob[chunk],
+            class_range=None if class_range is None else class_range[chunk],
+            weights=None if loss_weights is None else loss_weights[chunk],
+            gradient=None if d_logits is None else d_logits[used],
+        )
+        if job.class_range is None:
+            backend.matmul(job.logits, x[chunk], context.transposed(names[0]))
+        else:
+            backend.grouped_logits(job.logits, x[chunk], weight, job.class_range)
+        backend.softmax(job)
+        if d_x is not None:
+            (d_weight, adding_weight), (d_bias, adding_bias) = map(context.gradient, names)
+            gradients = d_x[chunk], d_weight, d_bias
+            backend.logits_backward(job, x[chunk], weight, gradients, (adding_weight, adding_bias))
+    return d_x
+
+
+def _normalised(logit: Value, bias: Value, first_logit: Value, first_bias: Value, first: Value) -> Value:
+    return logit + bias - (first_logit + first_bias - first)
+
+
+def all_logprobs(context: Context, x: Array, names: tuple[str, str]) -> Callable[[], np.ndarray]:
+    """Record a whole log-softmax, and return a function that reads it. Column 0 shows the normaliser."""
+    backend, bias = context.backend, context.weights[names[1]]
+    logits, logprobs, first = context.zeros(bias.shape[1]), context.zeros(bias.shape[1]), context.zeros(1)
+    backend.matmul(logits, backend.operand(x), context.transposed(names[0]))
+    backend.softmax(Softmax(logits, bias, context.zeros(1, np.uint32), first))
+    backend.map(_normalised, logprobs, logits, bias, logits[:, :1], bias[:, :1], first)
+    return lambda: backend.download(logprobs)
+
+
+class WordLogits(Output):
+    """An output with a row of weights and a bias for each word."""
+
+    keys: ClassVar[tuple[str, ...]] = ("tied",)
+
+    def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
+        super().__init__(config, input_sizes, lexicon)
+        self.names = f"{config.tied or self.name}.weight", f"{self.name}.bias"
+        self.counts = np.maximum(lexicon.counts, 1).astype(np.float64)
+
+    def tensors(self) -> dict[str, ParameterSpec]:
+        # Starting as the unigram model saves the first hundreds of steps.
+        tensors = {self.names[1]: ParameterSpec((self.size,), centre=np.log(self.counts / self.counts.sum()))}
+        if not self.config.tied:
+            spread = min(EMBEDDING_SPREAD, self.input_sizes[0] ** -0.5)
+            tensors = {self.names[0]: ParameterSpec((self.size, self.input_sizes[0]), spread)} | tensors
+        return tensors
+
+
+class SoftmaxOutput(WordLogits):
+    @property
+    def logit_tensors(self) -> tuple[str, str]:
+        return self.names
+
+    def predict(self, context: Context, x: Array, loss_weights: Array | None) -> Array:
+        return softmax_loss(context, x, self.names, context.targets, context.logprob, loss_weights)
+
+    def distribution(self, context: Context, x: Array) -> Callable[[], np.ndarray]:
+        return all_logprobs(context, x, self.names)
