@@ -14,7 +14,7 @@ from networks import (
 )
 
 from rnnlm.backend import formula
-from rnnlm.backend.plain import Backend, Softmax
+from rnnlm.backend.plain import Backend, Rows, Softmax
 from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.layer import Shape
 from rnnlm.training.optimizers import AdamW, Sgd
@@ -98,6 +98,60 @@ def test_sums_gather_and_scatter(open_tuned, shape):
         return out
 
     assert_close(*both(open_tuned, "float32", compute), 1e-5)
+
+
+def moved(x, step, rate):
+    return x - rate * step, x - rate * step, x
+
+
+@pytest.mark.parametrize("count", [0, 1, 29, 40])
+@pytest.mark.parametrize("columns", [1, 37])
+def test_only_the_counted_rows_are_touched(open_tuned, columns, count):
+    random = np.random.default_rng(0)
+    start, steps = (random.integers(-9, 9, (rows, columns)).astype(np.float32) for rows in (100, 40))
+    order = random.permutation(100)[:40]
+    used, expected, seen = order[:count], start.copy(), np.zeros_like(steps)
+    expected[used] -= 0.5 * steps[:count]
+    seen[:count] = start[used]
+    for backend in (open_tuned("bfloat16"), Backend()):
+        table, operand = backend.array(start), backend.zeros(100, columns, backend.operand_type)
+        ids, counted = backend.array(order[:, None], np.uint32), backend.zeros(1, 1, np.uint32)
+        old, squares, widened = backend.zeros(40, columns), backend.array(start[:1]), backend.array(start)
+        with backend.record() as program:
+            rows = Rows(table, ids, counted)
+            outputs = [rows, Rows(operand, ids, counted), old]
+            backend.map(moved, outputs, rows, backend.array(steps), backend.constant(0.5))
+            backend.sum(formula.square, 0, squares, rows)
+            backend.map(formula.same, Rows(widened, ids, counted), outputs[1])
+        backend.upload(counted, count)
+        program.run()
+        for array, right in ((table, expected), (widened, expected), (old, seen)):
+            np.testing.assert_array_equal(backend.download(array), right)
+        np.testing.assert_array_equal(backend.download(squares)[0], (expected[used] ** 2).sum(0))
+
+
+def mixed_kinds(n, x):
+    where = formula.where
+    reals = n * 0.5, 0.5 + n, n / 2, n * x, n, (n > 2.5) * x, where(n > -1, n, 0.5), where(x > 0, 1, 0) - 2
+    return (
+        *reals,
+        where(n <= x, -np.inf, formula.sqrt(n)),
+        where(n, formula.exp(x), n),
+        n * 3 + (x > 0),
+        x * x,
+    )
+
+
+def test_whole_numbers_and_reals_mix_as_in_numpy(open_tuned):
+    def compute(backend, random):
+        n, x = backend.array(np.arange(21)[None], np.uint32), backend.array(random.normal(size=(1, 21)) * 5)
+        outputs = [backend.zeros(1, 21, np.uint32 if index >= 10 else None) for index in range(12)]
+        backend.map(mixed_kinds, outputs, n, x)
+        return dict(enumerate(outputs))
+
+    tuned, plain = both(open_tuned, "float32", compute)
+    for index in plain:
+        np.testing.assert_allclose(tuned[index], plain[index], rtol=2e-6, err_msg=str(index))
 
 
 @pytest.mark.parametrize("columns", [1, 2, 517, 10_001, 50_021])

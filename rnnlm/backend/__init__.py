@@ -1,12 +1,25 @@
-"""Arrays and kernels. Nothing outside this package knows which device it is on."""
+"""Arrays and kernels. Outside this package, a device is only a name."""
 
 import logging
 
+from rnnlm.backend import cuda
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import InputError, RnnlmError
 from rnnlm.precision import PRECISIONS
 
 log = logging.getLogger("rnnlm")
+
+
+def device_names() -> list[str]:
+    """The devices that this job sees. A GPU that the driver does not count is named too, to be tried."""
+    return ["cpu", *(f"cuda:{number}" for number in range(cuda.gpu_count() or cuda.has_nvidia_gpu()))]
+
+
+def device_of_rank(device: str, rank: int) -> str:
+    """`rank` counts within a machine. A launcher may show each rank all the GPUs, or only its own."""
+    if device == "cpu" or not (visible := cuda.gpu_count()):
+        return device
+    return f"cuda:{int(device.partition(':')[2] or 0) + rank % visible}"
 
 
 def open_backend(
@@ -19,13 +32,11 @@ def open_backend(
     if precision not in PRECISIONS:
         raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if device != "cpu":
-        from rnnlm.backend.cuda import has_nvidia_gpu, open_gpu
-
         if kind == "cuda":
-            return open_gpu(int(number or 0), precision, profile)
-        if has_nvidia_gpu():
+            return cuda.open_gpu(int(number or 0), precision, profile)
+        if cuda.has_nvidia_gpu():
             try:
-                return open_gpu(0, precision, profile)
+                return cuda.open_gpu(0, precision, profile)
             except RnnlmError as error:
                 log.warning("warning: passing over the GPU, and using the CPU: %s", error)
     from rnnlm.backend.cpu.backend import CpuBackend

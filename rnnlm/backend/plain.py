@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from rnnlm.arithmetic import round_up
 from rnnlm.backend import recurrence
 from rnnlm.backend.formula import Formula, as_tuple, same
 from rnnlm.backend.program import Array, Launch, Program
+from rnnlm.errors import RnnlmError
 
 Reorder = Callable[[Array], Array]
 
@@ -26,15 +28,45 @@ class Softmax:
     bias: Array  # [1, V]
     targets: Array  # [N, 1]
     logprob: Array  # [N, 1], out: ln P(target)
-    class_range: Array | None = (
-        None  # [N, 2]: only columns from class_range[n, 0] up to class_range[n, 1] take part in row n
-    )
+    class_range: Array | None = None  # [N, 2]: the first column that takes part in a row, and the end
     weights: Array | None = None  # [N, 1]: each row's share of the loss
     gradient: Array | None = None  # [N, V], out: weight * (P - one-hot target). May be `logits` itself
 
 
-def round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
+@dataclass(frozen=True)
+class Rows:
+    """Stands for matrix[ids[:count]], in `map` and in `sum` down the rows.
+
+    All the Rows of one call share `ids` and `count`. Its other arrays broadcast, or have a row for each place
+    in `ids`, of which only the first `count` are touched.
+    """
+
+    matrix: Array
+    ids: Array  # [capacity, 1], distinct
+    count: Array  # [1, 1], read when the program runs
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.ids), self.matrix.shape[1]
+
+
+def unwrap_rows(operands: Sequence[Array | Rows]) -> tuple[list[Array], tuple[bool, ...], list[Array]]:
+    """The operands' arrays, whether each is indexed, and [ids, count] if any is."""
+    indexed = [x for x in operands if isinstance(x, Rows)]
+    return (
+        [x.matrix if isinstance(x, Rows) else x for x in operands],
+        tuple(isinstance(x, Rows) for x in operands),
+        [indexed[0].ids, indexed[0].count] if indexed else [],
+    )
+
+
+def _places(operands: Sequence[Array | Rows]) -> list[tuple[Array, Any]]:
+    """Each operand's array, and the index of its rows that take part at this moment."""
+    arrays, indexed, selection = unwrap_rows(operands)
+    if not selection:
+        return [(x, ...) for x in arrays]
+    ids = selection[0][: int(selection[1][0, 0]), 0]
+    return [(x, ids if by_id else slice(len(ids))) for x, by_id in zip(arrays, indexed, strict=True)]
 
 
 def as_list(arrays: Array | Sequence[Array]) -> list[Array]:
@@ -103,6 +135,14 @@ class Backend:
     def synchronize(self) -> None:
         """Wait for all that has been run."""
 
+    def sum_over_workers(self, world: Any) -> Callable[[Array], None]:
+        """Return a function that adds up an array over the ranks of an MPI communicator, in place."""
+        from mpi4py import MPI
+
+        if len(set(world.allgather(self.xp.__name__))) > 1:
+            raise RnnlmError("some workers have a GPU and some have none: set device to cpu or cuda")
+        return lambda array: world.Allreduce(MPI.IN_PLACE, array)
+
     def chunk_rows(self, columns: int, learning: bool) -> int:
         """The most rows of logits to work on at once."""
         return max(1, self.logits_per_chunk // columns)
@@ -158,20 +198,25 @@ class Backend:
     # Operations.
 
     def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
-        """outputs = formula(inputs). Inputs broadcast, and may be outputs too."""
+        """outputs = formula(inputs). Inputs broadcast, and may be outputs too. Any of them may be Rows."""
+        outputs = as_list(outputs)
 
         def work() -> None:
-            results = [self.xp.array(result) for result in as_tuple(formula(*inputs))]
-            for output, result in zip(as_list(outputs), results, strict=True):
-                output[...] = result
+            places = _places([*outputs, *inputs])
+            values = [x[rows] for x, rows in places[len(outputs) :]]
+            results = [self.xp.array(result) for result in as_tuple(formula(*values))]
+            for (output, rows), result in zip(places[: len(outputs)], results, strict=True):
+                output[rows] = result
 
         self.launch(formula.__name__, work)
 
     def sum(self, formula: Formula, axis: int, out: Array, *inputs: Array, accumulate: bool = False) -> None:
-        """out = formula(inputs), summed along an axis."""
-        self._store(
-            f"sum {formula.__name__}", out, lambda: formula(*inputs).sum(axis, keepdims=True), accumulate
-        )
+        """out = formula(inputs), summed along an axis. Along axis 0, inputs may be Rows."""
+
+        def compute() -> Array:
+            return formula(*(x[rows] for x, rows in _places(inputs))).sum(axis, keepdims=True)
+
+        self._store(f"sum {formula.__name__}", out, compute, accumulate)
 
     def operand(self, x: Array) -> Array:
         """Return x in the form that `matmul` takes."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rnnlm.arithmetic import round_up
 from rnnlm.backend.cpu import grouped, machine, packing, products, row_kernels
 from rnnlm.backend.cpu.arguments import Work, aligned_zeros
 from rnnlm.backend.cpu.compiling import KernelFunction
@@ -15,7 +16,7 @@ from rnnlm.backend.cpu.grouped import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, chain
 from rnnlm.backend.cpu.simd import LINE
 from rnnlm.backend.formula import Formula, zero
-from rnnlm.backend.plain import Backend, Reorder, Softmax, as_list, round_up
+from rnnlm.backend.plain import Backend, Reorder, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
 from rnnlm.backend.recurrence import Recurrence
 
@@ -59,14 +60,18 @@ class CpuBackend(Backend):
 
     def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
         outputs = as_list(outputs)
-        kernel = formula_kernel(formula, *self._kinds(inputs))
-        work = outputs[0].size * (len(inputs) + len(outputs))
-        self._start(formula.__name__, kernel, work, *outputs, *inputs, *outputs[0].shape)
+        rows, columns = outputs[0].shape
+        arrays, indexed, selection = unwrap_rows([*outputs, *inputs])
+        kernel = formula_kernel(formula, len(outputs), *self._kinds(arrays), indexed)
+        self._start(
+            formula.__name__, kernel, rows * columns * len(arrays), *arrays, rows, columns, *selection
+        )
 
     def sum(self, formula: Formula, axis: int, out: Array, *inputs: Array, accumulate: bool = False) -> None:
-        shape = np.broadcast_shapes(*(x.shape for x in inputs))
-        kernel = formula_kernel(formula, *self._kinds(inputs), axis, accumulate)
-        self._start(f"sum {formula.__name__}", kernel, shape[0] * shape[1], out, *inputs, *shape)
+        rows, columns = np.broadcast_shapes(*(x.shape for x in inputs))
+        arrays, indexed, selection = unwrap_rows([out, *inputs])
+        kernel = formula_kernel(formula, 1, *self._kinds(arrays), indexed, axis, accumulate)
+        self._start(f"sum {formula.__name__}", kernel, rows * columns, *arrays, rows, columns, *selection)
 
     def pack(self, b: Array) -> Packed:
         panels = self.zeros(

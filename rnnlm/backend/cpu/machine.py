@@ -1,11 +1,10 @@
 """What this processor offers, and how much of it this job was given."""
 
-import math
 import os
-from contextlib import suppress
-from pathlib import Path
 
 from numba.core import codegen, config
+
+from rnnlm.resources import core_limit
 
 # NUMBA_CPU_FEATURES overrides these, for Numba and for us alike.
 FEATURE_LIST: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -24,10 +23,7 @@ MOST_THREADS = 16
 
 
 def default_threads() -> int:
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
+    limits = [core_limit()]
     for variable in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS"):
         if os.environ.get(variable, "").isdecimal():
             limits.append(int(os.environ[variable]))

@@ -135,6 +135,10 @@ whole = primitive(WHOLES, types.uint32)(lambda builder, x: splat(builder, x, WID
 positions = primitive(WHOLES)(lambda builder: ir.Constant(WHOLES.llvm, list(range(WIDTH))))
 as_whole = primitive(WHOLES, REALS)(lambda builder, x: builder.bitcast(x, WHOLES.llvm))
 as_real = primitive(REALS, WHOLES)(lambda builder, x: builder.bitcast(x, REALS.llvm))
+to_real = primitive(REALS, None)(lambda builder, x: builder.uitofp(x, REALS.llvm))
+to_whole = primitive(WHOLES, None)(
+    lambda builder, x: (builder.fptoui if x.type == REALS.llvm else builder.zext)(x, WHOLES.llvm)
+)
 where = primitive(None, FLAGS, None, None)(lambda builder, condition, a, b: builder.select(condition, a, b))
 sqrt = primitive(REALS, REALS)(lambda builder, x: call(builder, f"llvm.sqrt.{_suffix(x.type)}", x.type, x))
 # LLVM does not fuse a product that is used twice.

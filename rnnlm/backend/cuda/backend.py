@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend import recurrence
-from rnnlm.backend.cuda import source
+from rnnlm.backend.cuda import nccl, source
 from rnnlm.backend.cuda.cublas import Factor, Gemm
 from rnnlm.backend.cuda.driver import WORKSPACE_BYTES, Driver
 from rnnlm.backend.cuda.persistent import Persistent
@@ -18,7 +19,7 @@ from rnnlm.backend.cuda.plans import Plan, plans, shortlist
 from rnnlm.backend.cuda.program import GraphProgram, TimedProgram, Work
 from rnnlm.backend.cuda.source import BFLOAT16, Constants
 from rnnlm.backend.formula import Formula
-from rnnlm.backend.plain import Backend, Softmax, as_list, round_up
+from rnnlm.backend.plain import Backend, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
 from rnnlm.errors import RnnlmError
 from rnnlm.files import cache_directory, source_digest
@@ -66,6 +67,10 @@ class CudaBackend(Backend):
     def synchronize(self) -> None:
         self.driver.synchronize()
 
+    def sum_over_workers(self, world: Any) -> Callable[[Array], None]:
+        super().sum_over_workers(world)  # every rank takes part in its check
+        return nccl.summing_over_ranks(world.rank, world.size, world.bcast)
+
     def memory_bytes(self) -> int:
         return self.driver.memory_bytes
 
@@ -91,7 +96,7 @@ class CudaBackend(Backend):
         outputs = as_list(outputs)
         rows, columns = outputs[0].shape
         width = self._width([*outputs, *inputs], rows * columns)
-        blocks = -(-rows * -(-columns // width) // 256)
+        blocks = ceil_div(rows * ceil_div(columns, width), 256)
         self._elementwise(
             formula.__name__,
             formula,
@@ -107,10 +112,10 @@ class CudaBackend(Backend):
         width = self._width(inputs, rows * columns)
         if axis == 0:
             threads, across = 512, 8
-            blocks = -(-columns // (across * width))
+            blocks = ceil_div(columns, across * width)
         else:
             threads, across = 256, 256 if columns > 1024 or rows == 1 else 32
-            blocks = -(-rows * across // threads)
+            blocks = ceil_div(rows * across, threads)
         constants: Constants = {
             "THREADS": threads,
             "WIDTH": width,
@@ -145,10 +150,10 @@ class CudaBackend(Backend):
 
     def gather(self, out: Array, table: Array, ids: Array) -> None:
         constants: Constants = {"THREADS": 256, "ELEMENT": "bfloat" if out.dtype == BFLOAT16 else "unsigned"}
-        self.start("gather", "gather.cu", constants, -(-out.size // 256), [out], [table, ids], out.shape)
+        self.start("gather", "gather.cu", constants, ceil_div(out.size, 256), [out], [table, ids], out.shape)
 
     def scatter(self, table: Array, ids: Array, rows: Array, accumulate: bool = False) -> None:
-        blocks = len(rows) * -(-rows.shape[1] // 256)
+        blocks = len(rows) * ceil_div(rows.shape[1], 256)
         constants: Constants = {"THREADS": 256, "ACCUMULATE": accumulate}
         self.start(
             "scatter",
@@ -166,7 +171,7 @@ class CudaBackend(Backend):
         threads = 128 if columns <= 2048 else 256 if columns <= 12288 else 1024
         constants: Constants = {
             "THREADS": threads,
-            "HELD": min(-(-columns // (4 * threads)), 12 if threads < 1024 else 9),
+            "HELD": min(ceil_div(columns, 4 * threads), 12 if threads < 1024 else 9),
             "BANDED": job.class_range is not None,
             "LEARNING": job.gradient is not None,
             "ROUNDED": job.gradient is not None and job.gradient.dtype == BFLOAT16,
@@ -196,7 +201,8 @@ class CudaBackend(Backend):
         key = repr((self.driver.fingerprint, code, self.precision, subject))
         return cache_directory(kind) / hashlib.sha256(key.encode()).hexdigest()
 
-    def _width(self, arrays: Sequence[Array], elements: int) -> int:
+    def _width(self, operands: Sequence[Array], elements: int) -> int:
+        arrays = unwrap_rows(operands)[0]
         aligned = all(
             self.driver.address(x) % (4 * x.itemsize) == 0
             and (len(x) == 1 or x.strides[0] % (4 * x.itemsize) == 0)
@@ -215,15 +221,17 @@ class CudaBackend(Backend):
         blocks: int,
         shape: tuple[int, int],
     ) -> None:
-        integers = tuple(x.dtype == np.uint32 for x in inputs)
-        arrays = [*outputs, *inputs]
+        arrays, indexed, selection = unwrap_rows([*outputs, *inputs])
+        integers, count = tuple(x.dtype == np.uint32 for x in arrays), len(outputs)
         constants |= {
-            "OUTPUTS": len(outputs),
+            "OUTPUTS": count,
+            "INDEXED": _bits(indexed),
             "ROUNDED": _bits([x.dtype == BFLOAT16 for x in arrays]),
             "BROADCAST": _bits([x.shape[1] == 1 for x in arrays]),
         }
-        text = source.formula_source(formula, integers)
-        self.start(name, "elementwise.cu", constants, blocks, outputs, inputs, shape, text)
+        text = source.formula_source(formula, integers[count:], integers[:count])
+        reads = arrays[count:] + selection
+        self.start(name, "elementwise.cu", constants, blocks, arrays[:count], reads, shape, text)
 
     def start(
         self,

@@ -5,15 +5,11 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from rnnlm.backend.plain import round_up
+from rnnlm.arithmetic import ceil_div, round_up
 
 # Microseconds for one step of the product-and-formula path, to which a plan's estimate is compared.
 STEPWISE_COST = 7.0
 WORTH_TIMING_FROM = 160  # units
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Plan:
 
     @property
     def slices(self) -> int:
-        return round_up(_ceil(self.size, self.units), self.split)
+        return round_up(ceil_div(self.size, self.units), self.split)
 
     @property
     def blocks(self) -> int:
@@ -40,11 +36,11 @@ class Plan:
 
     @property
     def group_sequences(self) -> int:
-        return _ceil(self.sequences, self.groups * self.launches)
+        return ceil_div(self.sequences, self.groups * self.launches)
 
     @property
     def tiles(self) -> int:
-        return _ceil(self.group_sequences, 8)
+        return ceil_div(self.group_sequences, 8)
 
     @property
     def rows(self) -> int:
@@ -52,15 +48,15 @@ class Plan:
 
     @property
     def bands(self) -> int:
-        return _ceil(self.rows, 16)
+        return ceil_div(self.rows, 16)
 
     @property
     def block_chunks(self) -> int:
-        return _ceil(self.size * (self.gates if self.backward else 1), 32 * self.split)
+        return ceil_div(self.size * (self.gates if self.backward else 1), 32 * self.split)
 
     @property
     def chunks(self) -> int:
-        return _ceil(self.block_chunks, self.warps)
+        return ceil_div(self.block_chunks, self.warps)
 
     @property
     def shared_bytes(self) -> int:
@@ -76,7 +72,7 @@ class Plan:
     def fits(self, multiprocessors: int) -> bool:
         return (
             self.blocks <= multiprocessors
-            and self.tiles * _ceil(self.units, 4) <= self.warps
+            and self.tiles * ceil_div(self.units, 4) <= self.warps
             and self.spilled <= (36 if self.backward else 0)
             and self.shared_bytes <= 96 * 1024
             and self.group_sequences * (self.groups * self.launches - 1) < self.sequences
@@ -97,12 +93,12 @@ def plans(
 ) -> list[Plan]:
     """Those that fit and beat the step-by-step path, the most promising first."""
     splits = (1, 2, 4) if backward and clusters else (1,)
-    tiles = _ceil(sequences, 8)
+    tiles = ceil_div(sequences, 8)
     found = []
     for units, warps, split, launches in itertools.product(
         range(4, 65, 4), (4, 8, 12, 16), splits, (1, 2, 3)
     ):
-        for groups in range(1, min(tiles, multiprocessors // _ceil(size, units)) + 1):
+        for groups in range(1, min(tiles, multiprocessors // ceil_div(size, units)) + 1):
             plan = Plan(
                 size,
                 gates,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnlm.backend.formula import Formula, trace
+from rnnlm.backend.formula import Formula, spell, trace
 
 KERNELS = Path(__file__).with_name("kernels")
 BFLOAT16 = np.uint16  # how its arrays are typed on the host
@@ -29,13 +29,12 @@ def read(file: str) -> str:
     return (KERNELS / file).read_text(encoding="utf-8")
 
 
-def formula_source(formula: Formula, integer_inputs: tuple[bool, ...]) -> str:
-    traced = trace(formula, integer_inputs)
-    lines = [
-        f"const auto x{i} = {f'__float_as_uint(x[{i}])' if integer else f'x[{i}]'};"
-        for i, integer in enumerate(integer_inputs)
-    ]
-    lines += [f"const auto {name} = {expression};" for name, expression in traced.statements]
+def formula_source(
+    formula: Formula, whole_inputs: tuple[bool, ...], whole_outputs: tuple[bool, ...] = ()
+) -> str:
+    traced = trace(formula, whole_inputs, whole_outputs)
+    lines = [f"const float x{i} = x[{i}];" for i in range(len(whole_inputs))]
+    lines += [f"const auto {statement.name} = {spell(statement)};" for statement in traced.statements]
     lines += [f"y[{i}] = {result};" for i, result in enumerate(traced.results)]
     return (
         "namespace traced {\nDEVICE void formula(const float* x, float* y) {\n  "

@@ -91,8 +91,13 @@ DEVICE float combine(float value) {
 
 // The operations of a traced formula.
 namespace traced {
-DEVICE float real(float x) { return x; }
 DEVICE unsigned whole(unsigned x) { return x; }
+DEVICE float as_real(unsigned x) { return __uint_as_float(x); }
+DEVICE unsigned as_whole(float x) { return __float_as_uint(x); }
+DEVICE float to_real(unsigned x) { return float(x); }
+template <typename T>
+DEVICE unsigned to_whole(T x) { return unsigned(x); }
+DEVICE float exp(float x) { return expf(x); }
 DEVICE float tanh(float x) { return tanhf(x); }
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE float sqrt(float x) { return sqrtf(x); }
