@@ -5,16 +5,16 @@ launch to the program being recorded. Arrays are two-dimensional, and integers a
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rnnlm.arithmetic import round_up
-from rnnlm.backend import recurrence
 from rnnlm.backend.formula import Formula, as_tuple, same
 from rnnlm.backend.program import Array, Launch, Program
+from rnnlm.backend.recurrence import Recurrence, Step
 from rnnlm.errors import RnnlmError
 
 Reorder = Callable[[Array], Array]
@@ -299,20 +299,17 @@ class Backend:
         with self.side_stream():
             self.sum(same, 0, d_bias, job.gradient, accumulate=accumulate[1])
 
-    def recur(self, layer: recurrence.Recurrence, transposed_weight: Any) -> None:
-        """Run a cell over a window. `transposed_weight` is `pack(layer.weight.T)`."""
-        with self.time_loop(layer):
-            recurrence.forward_by_steps(self, layer, transposed_weight)
+    def recur(self, layer: Recurrence) -> None:
+        """Run a layer over its window."""
+        self.time_loop(layer, layer.start_forward(self), range(layer.steps))
 
-    def recur_backward(self, layer: recurrence.Recurrence, d_output: Array, d_gates: list[Array]) -> None:
-        """Fill the gradient, an operand [N, G H], of each of the cell's sets of gates."""
-        weight = self.pack(layer.weight)
-        with self.time_loop(layer):
-            recurrence.backward_by_steps(self, layer, weight, d_output, d_gates)
+    def recur_backward(self, layer: Recurrence, d_output: Array, d_gates: list[Array]) -> None:
+        self.time_loop(layer, layer.start_backward(self, d_output, d_gates), range(layer.steps)[::-1])
+        layer.finish_backward(self)
 
-    def time_loop(self, layer: recurrence.Recurrence) -> AbstractContextManager[None]:
-        """Hint that the maps and products within have a row for each sequence, and no row reads another."""
-        return nullcontext()
+    def time_loop(self, layer: Recurrence, step: Step, times: range) -> None:
+        for time in times:
+            step(time)
 
     def _store(self, name: str, out: Array, compute: Callable[[], Array], accumulate: bool) -> None:
         def work() -> None:

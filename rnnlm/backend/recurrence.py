@@ -1,14 +1,13 @@
-"""The time loop of every recurrent cell: one product and one formula a step.
+"""What a recurrent layer gives to the back end's time loop: its buffers, and how to record one step.
 
-Shapes: T steps, B sequences, N = T * B rows in time order, H units, G gates.
+Shapes: T steps, B sequences, N = T * B rows in time order, H units, G gates, P the width of h.
 """
 
+import abc
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from rnnlm.backend.formula import Formula, Value, where
 from rnnlm.backend.program import Array
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from rnnlm.backend.plain import Backend
 
 Values = Sequence[Value]
+Step = Callable[[int], None]  # records the time step with this number
 
 
 @dataclass(frozen=True)
@@ -39,36 +39,98 @@ class Cell:
 
 
 @dataclass
-class Recurrence:
-    """The buffers of one layer over one window."""
+class Recurrence(abc.ABC):
+    """One layer over one window.
+
+    A step may record any maps, products and sums along rows, provided that each has a row for every
+    sequence and that no sequence reads another's. Threads can then take their own through the whole window.
+    """
 
     cell: Cell
     sequences: int
-    weight: Array  # [G H, H], an operand
+    weight: Array  # [G H, P], an operand
+    transposed_weight: Any  # pack(weight.T)
     biases: list[Array]  # [1, G H] for each set of gates
     keep: Array  # [N, 1]: 0 where the state is reset before the step
     from_input: Array  # [N, G H]
-    state: list[Array]  # [B, H] each, updated in place
-    output: Array  # [N, H]
-    previous: Array  # [N, H], an operand: the h that each step multiplies
+    state: list[Array]  # h, [B, P], and the others, [B, H]; updated in place
+    output: Array  # [N, P]
+    previous: Array  # [N, P], an operand: the h that each step multiplies
     saved: Array | None  # [N, saved H], when there is a backward pass
 
+    @abc.abstractmethod
+    def start_forward(self, backend: "Backend") -> Step:
+        """Record what comes before the first step."""
+
+    @abc.abstractmethod
+    def start_backward(self, backend: "Backend", d_output: Array, d_gates: list[Array]) -> Step:
+        """The steps, taken from last to first, fill the gradient of each set of gates: operands [N, G H]."""
+
+    def finish_backward(self, backend: "Backend") -> None:  # noqa: B027
+        """Record the gradients of any weights but `weight` and the biases, for the whole window at once."""
+
     @property
-    def size(self) -> int:
-        return self.output.shape[1]
+    def units(self) -> int:
+        return self.from_input.shape[1] // self.cell.gates
 
     @property
     def steps(self) -> int:
-        return self.output.shape[0] // self.sequences
+        return len(self.keep) // self.sequences
 
-    def at(self, array: Array, step: int) -> Array:
-        return array[step * self.sequences : (step + 1) * self.sequences]
+    def by_step(self, array: Array) -> list[Array]:
+        return [array[start : start + self.sequences] for start in range(0, len(array), self.sequences)]
 
-    def parts(self, array: Array) -> list[Array]:
-        return [array[:, start : start + self.size] for start in range(0, array.shape[1], self.size)]
+    def by_next_step(self, backend: "Backend", array: Array) -> list[Array]:
+        """Beyond the window there are zeros, so its end acts as a reset, which no gradient crosses."""
+        return [*self.by_step(array)[1:], backend.zeros(self.sequences, array.shape[1], array.dtype)]
+
+    def parts(self, *arrays: Array) -> list[Array]:
+        """Their columns, H at a time."""
+        return [
+            x[:, start : start + self.units] for x in arrays for start in range(0, x.shape[1], self.units)
+        ]
+
+    def saved_parts(self, step: int) -> list[Array]:
+        rows = slice(step * self.sequences, (step + 1) * self.sequences)
+        return [] if self.saved is None else self.parts(self.saved[rows])
 
 
-def _kept(keep: Value, x: Value) -> Value:
+class FusedRecurrence(Recurrence):
+    """One product and one formula a step, with P = H. A GPU runs the whole window in one kernel."""
+
+    def start_forward(self, backend: "Backend") -> Step:
+        formula, biases = forward_formula(self.cell, self.saved is not None), self.parts(*self.biases)
+        keep, from_input, output, h = map(
+            self.by_step, (self.keep, self.from_input, self.output, self.previous)
+        )
+        next_keep, next_h = self.by_next_step(backend, self.keep), self.by_next_step(backend, self.previous)
+        from_h = backend.zeros(*from_input[0].shape)
+        backend.map(kept, h[0], keep[0], self.state[0])
+
+        def step(t: int) -> None:
+            backend.matmul(from_h, h[t], self.transposed_weight)
+            outputs = [output[t], next_h[t], *self.state, *self.saved_parts(t)]
+            gates = self.parts(from_input[t], from_h)
+            backend.map(formula, outputs, keep[t], next_keep[t], *gates, *biases, *self.state)
+
+        return step
+
+    def start_backward(self, backend: "Backend", d_output: Array, d_gates: list[Array]) -> Step:
+        formula, weight = backward_formula(self.cell), backend.pack(self.weight)
+        next_keep, d_outputs = self.by_next_step(backend, self.keep), self.by_step(d_output)
+        d_sets = list(zip(*map(self.by_step, d_gates), strict=True))
+        d_h, *d_state = (backend.zeros(self.sequences, self.units) for _ in range(1 + self.cell.states))
+
+        def step(t: int) -> None:
+            outputs = d_state + self.parts(*d_sets[t])
+            backend.map(formula, outputs, next_keep[t], d_outputs[t], d_h, *d_state, *self.saved_parts(t))
+            if t:
+                backend.matmul(d_h, d_sets[t][-1], weight)
+
+        return step
+
+
+def kept(keep: Value, x: Value) -> Value:
     return where(keep > 0, x, 0.0)
 
 
@@ -86,8 +148,8 @@ def forward_formula(cell: Cell, saving: bool) -> Formula:
         from_input = tuple(x + bias for x, bias in zip(from_input, biases[:gates], strict=True))
         if cell.separate:
             from_h = tuple(x + bias for x, bias in zip(from_h, biases[gates:], strict=True))
-        state, saved = cell.forward(from_input, from_h, [_kept(keep, x) for x in values[-cell.states :]])
-        return state[0], _kept(keep_next, state[0]), *state, *(saved if saving else ())
+        state, saved = cell.forward(from_input, from_h, [kept(keep, x) for x in values[-cell.states :]])
+        return state[0], kept(keep_next, state[0]), *state, *(saved if saving else ())
 
     return cell_forward
 
@@ -97,45 +159,9 @@ def backward_formula(cell: Cell) -> Formula:
     """(next keep, d output, d h through the gates, d state, saved) -> (d state, d gates)."""
 
     def cell_backward(keep_next: Value, d_output: Value, d_h: Value, *values: Value) -> tuple[Value, ...]:
-        d_state = [d_output + _kept(keep_next, d_h + values[0])]
-        d_state += [_kept(keep_next, x) for x in values[1 : cell.states]]
+        d_state = [d_output + kept(keep_next, d_h + values[0])]
+        d_state += [kept(keep_next, x) for x in values[1 : cell.states]]
         d_gates, d_before = cell.backward(values[cell.states :], d_state)
         return *d_before, *d_gates
 
     return cell_backward
-
-
-def forward_by_steps(backend: "Backend", layer: Recurrence, transposed_weight: Any) -> None:
-    formula = forward_formula(layer.cell, layer.saved is not None)
-    from_h = backend.zeros(layer.sequences, layer.from_input.shape[1])
-    biases = [part for bias in layer.biases for part in layer.parts(bias)]
-    end_keep = backend.zeros(layer.sequences, 1, np.uint32)
-    end_h = backend.zeros(layer.sequences, layer.size, layer.previous.dtype)
-    backend.map(_kept, layer.at(layer.previous, 0), layer.at(layer.keep, 0), layer.state[0])
-    for step in range(layer.steps):
-        last = step + 1 == layer.steps
-        backend.matmul(from_h, layer.at(layer.previous, step), transposed_weight)
-        outputs = [layer.at(layer.output, step), end_h if last else layer.at(layer.previous, step + 1)]
-        outputs += layer.state
-        if layer.saved is not None:
-            outputs += layer.parts(layer.at(layer.saved, step))
-        keeps = layer.at(layer.keep, step), end_keep if last else layer.at(layer.keep, step + 1)
-        gates = layer.parts(layer.at(layer.from_input, step)) + layer.parts(from_h)
-        backend.map(formula, outputs, *keeps, *gates, *biases, *layer.state)
-
-
-def backward_by_steps(
-    backend: "Backend", layer: Recurrence, weight: Any, d_output: Array, d_gates: list[Array]
-) -> None:
-    formula = backward_formula(layer.cell)
-    d_h = backend.zeros(layer.sequences, layer.size)
-    d_state = [backend.zeros(layer.sequences, layer.size) for _ in layer.state]
-    # No gradient comes from beyond the window, just as none crosses a reset.
-    keep_next = backend.zeros(layer.sequences, 1, np.uint32)
-    for step in reversed(range(layer.steps)):
-        outputs = d_state + [part for gates in d_gates for part in layer.parts(layer.at(gates, step))]
-        saved = layer.parts(layer.at(layer.saved, step))
-        backend.map(formula, outputs, keep_next, layer.at(d_output, step), d_h, *d_state, *saved)
-        if step:
-            backend.matmul(d_h, layer.at(d_gates[-1], step), weight)
-            keep_next = layer.at(layer.keep, step)

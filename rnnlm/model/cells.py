@@ -1,4 +1,4 @@
-"""The recurrent cells. A new one is a forward formula, its derivative, and its name in config.py."""
+"""The recurrent cells. A new one is a forward formula, its derivative, and its name in config/schema.py."""
 
 from collections.abc import Callable
 

@@ -1,27 +1,40 @@
-"""A recurrent layer, for any cell. Only the product with the previous h is inside the time loop."""
+"""A recurrent layer, for any cell. Its input is multiplied for the whole window, ahead of the time loop."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rnnlm.backend.program import Array
-from rnnlm.backend.recurrence import Cell, Recurrence
+from rnnlm.backend.recurrence import FusedRecurrence, Recurrence
+from rnnlm.config.schema import LayerConfig
+from rnnlm.errors import InputError
 from rnnlm.model.cells import CELLS
 from rnnlm.model.dropout import dropper
 from rnnlm.model.feedforward import project, sum_into_gradient
-from rnnlm.model.layer import Backward, Context, Layer, Phase
+from rnnlm.model.layer import Backward, Context, Layer, Lexicon, Phase
 from rnnlm.model.parameters import ParameterSpec
+from rnnlm.model.projected_lstm import ProjectedLstm
 
 LARGEST_PROJECTED_TABLE = 2**25  # elements
 
 
 class Recurrent(Layer):
-    keys = ("size", "weight_dropout")
+    """`units` is the number of cells, and `size` that of the output: the same, unless it is projected."""
+
+    keys = ("size", "proj_size", "weight_dropout")
     required_keys = ("size",)
     multiplies_input = True
     input_table: str | None = None  # set by the graph: the tensor whose rows are the input, outside training
 
-    @property
-    def cell(self) -> Cell:
-        return CELLS[self.config.type]
+    def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
+        super().__init__(config, input_sizes, lexicon)
+        if config.proj_size and config.type != "lstm":
+            raise InputError(
+                f"layer '{self.name}': proj_size is for lstm cells, and this one is {config.type}"
+            )
+        self.cell = CELLS[config.type]
+        self.units, self.size = self.size, config.proj_size or self.size
 
     @property
     def bias_names(self) -> list[str]:
@@ -32,14 +45,23 @@ class Recurrent(Layer):
         return [f"{self.name}.state{index}" for index in range(self.cell.states)]
 
     def tensors(self) -> dict[str, ParameterSpec]:
-        gates, spread = self.cell.gates * self.size, self.size**-0.5
-        return {
-            f"{self.name}.weight_ih": ParameterSpec((gates, self.input_sizes[0]), spread),
-            f"{self.name}.weight_hh": ParameterSpec((gates, self.size), spread),
-        } | {name: ParameterSpec((gates,), spread) for name in self.bias_names}
+        gates, spread = self.cell.gates * self.units, self.units**-0.5
+        shapes: dict[str, tuple[int, ...]] = {
+            f"{self.name}.weight_ih": (gates, self.input_sizes[0]),
+            f"{self.name}.weight_hh": (gates, self.size),
+        }
+        shapes |= dict.fromkeys(self.bias_names, (gates,))
+        if self.config.proj_size:
+            shapes[f"{self.name}.weight_hr"] = self.size, self.units
+        return {name: ParameterSpec(shape, spread) for name, shape in shapes.items()}
+
+    def _recurrence(self, context: Context, **buffers: Any) -> Recurrence:
+        if self.config.proj_size:
+            return ProjectedLstm(context, f"{self.name}.weight_hr", **buffers)
+        return FusedRecurrence(**buffers)
 
     def _project(self, context: Context, x: Array) -> tuple[Array, Backward]:
-        name, gates = f"{self.name}.weight_ih", self.cell.gates * self.size
+        name, gates = f"{self.name}.weight_ih", self.cell.gates * self.units
         if (
             not (context.precompute_inputs and self.input_table)
             or len(self.lexicon) * gates > LARGEST_PROJECTED_TABLE
@@ -50,7 +72,7 @@ class Recurrent(Layer):
 
     def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         backend, cell, name = context.backend, self.cell, f"{self.name}.weight_hh"
-        gates = cell.gates * self.size
+        gates = cell.gates * self.units
         weight = context.weights.operands[name]
         dropping = context.phase is Phase.TRAIN and self.config.weight_dropout > 0
         if dropping:
@@ -59,22 +81,24 @@ class Recurrent(Layer):
             with backend.side_stream():
                 weight = drop(backend.zeros(gates, self.size, backend.operand_type), context.weights[name])
         from_input, project_backward = self._project(context, inputs[0])
-        for state in self.state_names:
-            context.state[state] = backend.zeros(context.shape.sequences, self.size)
-        recurrence = Recurrence(
+        for index, state in enumerate(self.state_names):
+            context.state[state] = backend.zeros(context.shape.sequences, self.units if index else self.size)
+        weights_change = dropping or context.gradients is not None
+        recurrence = self._recurrence(
+            context,
             cell=cell,
             sequences=context.shape.sequences,
             weight=weight,
+            transposed_weight=backend.pack(weight.T) if weights_change else context.transposed(name),
             biases=[context.weights[bias] for bias in self.bias_names],
             keep=context.keep,
             from_input=from_input,
             state=[context.state[state] for state in self.state_names],
             output=self.new_output(context),
             previous=context.zeros(self.size, backend.operand_type),
-            saved=None if context.gradients is None else context.zeros(cell.saved * self.size),
+            saved=None if context.gradients is None else context.zeros(cell.saved * self.units),
         )
-        weights_change = dropping or context.gradients is not None
-        backend.recur(recurrence, backend.pack(weight.T) if weights_change else context.transposed(name))
+        backend.recur(recurrence)
 
         def backward(d_output: Array) -> list[Array]:
             d_gates = [context.zeros(gates, backend.operand_type) for _ in self.bias_names]

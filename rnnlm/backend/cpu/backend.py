@@ -1,7 +1,6 @@
 """The tuned CPU back end: each operation is one Numba kernel."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from rnnlm.backend.cpu.simd import LINE
 from rnnlm.backend.formula import Formula, zero
 from rnnlm.backend.plain import Backend, Reorder, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
-from rnnlm.backend.recurrence import Recurrence
+from rnnlm.backend.recurrence import Recurrence, Step
 
 
 @dataclass(frozen=True)
@@ -147,16 +146,15 @@ class CpuBackend(Backend):
         self._by_groups(job.class_range, (WORDS, WHOLE, ROWS), d_weight, job.gradient.T, x)
         self._by_groups(job.class_range, (WHOLE, WORDS, ROWS), d_bias, ones, job.gradient)
 
-    @contextmanager
-    def time_loop(self, layer: Recurrence) -> Iterator[None]:
+    def time_loop(self, layer: Recurrence, step: Step, times: range) -> None:
         """Given enough sequences, each thread takes its own through the whole window, with no barrier."""
         if layer.sequences < self.sequences_for_a_thread * self.threads:
-            yield
+            super().time_loop(layer, step, times)
             return
         self._by_sequences = True
         try:
             with self.record() as steps:
-                yield
+                super().time_loop(layer, step, times)
         finally:
             self._by_sequences = False
         works = [launch.work for launch in steps.launches]

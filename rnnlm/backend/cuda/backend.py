@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from rnnlm.arithmetic import ceil_div, round_up
-from rnnlm.backend import recurrence
 from rnnlm.backend.cuda import nccl, source
 from rnnlm.backend.cuda.cublas import Factor, Gemm
 from rnnlm.backend.cuda.driver import WORKSPACE_BYTES, Driver
@@ -21,6 +20,7 @@ from rnnlm.backend.cuda.source import BFLOAT16, Constants
 from rnnlm.backend.formula import Formula
 from rnnlm.backend.plain import Backend, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
+from rnnlm.backend.recurrence import FusedRecurrence, Recurrence
 from rnnlm.errors import RnnlmError
 from rnnlm.files import cache_directory, source_digest
 
@@ -179,21 +179,24 @@ class CudaBackend(Backend):
         reads = [job.logits, job.bias, job.targets, job.class_range, job.weights]
         self.start("softmax", "softmax.cu", constants, rows, [job.logprob, job.gradient], reads, [columns])
 
-    def recur(self, layer: recurrence.Recurrence, transposed_weight: Any) -> None:
-        if not Persistent.forward(self, layer).record():
-            super().recur(layer, transposed_weight)
+    def recur(self, layer: Recurrence) -> None:
+        if not (isinstance(layer, FusedRecurrence) and Persistent.forward(self, layer).record()):
+            super().recur(layer)
 
-    def recur_backward(self, layer: recurrence.Recurrence, d_output: Array, d_gates: list[Array]) -> None:
-        if not Persistent.backward(self, layer, d_output, d_gates).record():
+    def recur_backward(self, layer: Recurrence, d_output: Array, d_gates: list[Array]) -> None:
+        if not (
+            isinstance(layer, FusedRecurrence)
+            and Persistent.backward(self, layer, d_output, d_gates).record()
+        ):
             super().recur_backward(layer, d_output, d_gates)
 
-    def plans(self, layer: recurrence.Recurrence, backward: bool) -> Sequence[Plan]:
+    def plans(self, layer: Recurrence, backward: bool) -> Sequence[Plan]:
         """The persistent kernels worth trying for a layer."""
         # The kernel's offsets have 32 bits.
         if self.precision != "bfloat16" or layer.steps < 2 or layer.from_input.size >= 2**28:
             return []
         card = self.driver.multiprocessors, self.driver.capability >= 90
-        return shortlist(plans(layer.size, layer.cell.gates, layer.sequences, backward, *card))
+        return shortlist(plans(layer.units, layer.cell.gates, layer.sequences, backward, *card))
 
     def remembered(self, kind: str, subject: object) -> Path:
         """Where to keep something learnt about this code on this card."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from rnnlm.arithmetic import ceil_div
 from rnnlm.backend import recurrence
 from rnnlm.backend.cuda import source
 from rnnlm.backend.cuda.plans import Plan
@@ -118,7 +119,7 @@ class Persistent:
     def _record(self, plan: Plan) -> None:
         backend, layer, exchange = self.backend, self.layer, self.matrices[0]
         with backend.side_stream():
-            blocks = -(-len(exchange) * -(-exchange.shape[1] // 8) // 256)
+            blocks = ceil_div(len(exchange) * ceil_div(exchange.shape[1], 8), 256)
             backend.start(
                 "mark unwritten", "unwritten.cu", {"THREADS": 256}, blocks, [exchange], [], exchange.shape
             )
