@@ -8,8 +8,8 @@ from tiny_models import ARPA, WORDS, reference_logprobs, run, save_tiny_model, t
 
 import rnnlm
 from rnnlm.corpus.units import SPACE, Pieces, train_sentencepiece
+from rnnlm.evaluation import scoring, static
 from rnnlm.evaluation.mixing import best_weight
-from rnnlm.model import exact
 
 LINES = ["the market fell", "zebra <unk> rose", "the market"]
 OOV_POSITION = 4
@@ -60,9 +60,11 @@ def test_counts_and_perplexity_in_each_mode(tmp_path, text, mode, other):
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "sigmoid", "graph"])
 @pytest.mark.parametrize("forgets", [True, False])
-def test_a_long_stream_scores_as_one_sequence_would(tmp_path, monkeypatch, kind, forgets):
-    monkeypatch.setattr(exact, "SHORTEST_JOINED_SEQUENCE", 1000)
-    monkeypatch.setattr(exact, "LONGEST_OVERRUN", 700)
+def test_a_long_stream_scores_as_one_sequence_would(tmp_path, monkeypatch, caplog, kind, forgets):
+    monkeypatch.setattr(static, "SHORTEST_JOINED_SEQUENCE", 768)
+    monkeypatch.setattr(static, "LONGEST_OVERRUN", 700)
+    monkeypatch.setattr(scoring, "PASSAGE_TOKENS", 3072)
+    caplog.set_level("INFO")
     saved = tiny_model(kind, "stream")
     if not forgets and kind != "sigmoid":
         bias = next(
@@ -72,15 +74,12 @@ def test_a_long_stream_scores_as_one_sequence_would(tmp_path, monkeypatch, kind,
     saved.save(tmp_path / "best.safetensors")
     random = np.random.default_rng(0)
     lines = [" ".join(random.choice([*WORDS[2:], "zebra"], random.integers(1, 9))) for _ in range(801)]
-    joined = []
-    join = exact._join_sequences
-    monkeypatch.setattr(exact, "_join_sequences", lambda *given: joined.append(join(*given)) or joined[0])
     result, logprobs = rnnlm.load(tmp_path, device="cpu").perplexity(lines), reference_logprobs(saved, *lines)
     known = np.array([word != "zebra" for line in lines for word in (*line.split(), "</s>")])
     assert result.logprob == pytest.approx(logprobs.sum(), rel=3e-7)
     assert result.ppl_known == pytest.approx(math.exp(-logprobs[known].mean()), rel=1e-6)
     # A GRU's unit that never forgets never leaves zero.
-    assert (joined[0] is None) == (not forgets and kind in ("lstm", "graph"))
+    assert ("remembers" in caplog.text) == (not forgets and kind in ("lstm", "graph"))
 
 
 def test_plain_output_and_config(tmp_path, text):

@@ -1,75 +1,152 @@
-"""Dynamic evaluation (Krause et al., 2018): the model goes on learning from the text that it has scored."""
+"""Dynamic evaluation (Krause et al., 2018): the model goes on learning from the text that it has scored.
 
+The best rate differs tenfold between models, and too high a one does harm. So unless it is given, the rate
+is steered as the text goes by, and the result is mixed with the static model's. Both use only what has
+already been scored.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from rnnlm import defaults
-from rnnlm.backend.formula import Value, sqrt
+from rnnlm.backend.formula import Value, same, sqrt
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import InputError
-from rnnlm.model.file import SavedModel
+from rnnlm.evaluation.evaluator import Evaluator, Scores, consecutive
+from rnnlm.evaluation.mixing import OnlineMixture
+from rnnlm.evaluation.static import StaticScorer
+from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
-from rnnlm.model.parameters import Weights
+from rnnlm.model.network import Network, trial_batch, trial_shape, trial_values
+from rnnlm.model.parameters import Arena, Gradients, Weights
 from rnnlm.reader import Batch
-from rnnlm.training.learner import Learner
-from rnnlm.training.optimizers import Optimizer
 
 LONGEST_WINDOW = 1000
+FIRST_RATE = 3e-4
+DECAY = 4e-3
+STEER = 0.3
+STEER_FLOOR = 0.01
+STEER_BIAS = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dynamic:
     """After each `window` of tokens, the weights take an RMSprop step and go `decay` of the way back."""
 
-    rate: float = defaults.DYNAMIC_RATE
-    decay: float = defaults.DYNAMIC_DECAY
+    rate: float | None = None
+    decay: float | None = None
     window: int = defaults.DYNAMIC_WINDOW
-    epsilon: float = defaults.DYNAMIC_EPSILON
-    beta: float = defaults.DYNAMIC_BETA
+    epsilon: float = 2e-3
+    beta: float = 0.9999
 
     def __post_init__(self) -> None:
-        if not (self.rate >= 0 and self.epsilon > 0 and 0 <= self.decay <= 1 and 0 <= self.beta < 1):
+        rate, decay = self.rate or 0, self.decay or 0
+        if not (rate >= 0 and self.epsilon > 0 and 0 <= decay <= 1 and 0 <= self.beta < 1):
             raise InputError(f"{self}: needs rate >= 0, epsilon > 0, decay from 0 to 1 and beta below 1")
         if not 1 <= self.window <= LONGEST_WINDOW:
             raise InputError(f"the window of dynamic evaluation must be from 1 to {LONGEST_WINDOW}")
 
 
-def _anchored_rmsprop(
-    weight: Value, gradient: Value, power: Value, anchor: Value, decay: Value, *settings: Value
-) -> tuple[Value, ...]:
-    rate, power_share, power_scale, epsilon = settings
+def _rmsprop(
+    weight: Value, power: Value, gradient: Value, trained: Value, *settings: Value
+) -> tuple[Value, Value]:
+    rate, decay, power_share, power_scale, epsilon = settings
     power = power + power_share * (gradient * gradient - power)
     step = rate * gradient / (sqrt(power * power_scale) + epsilon)
-    return weight - step + decay * (anchor - weight), power, anchor
+    return weight - step + decay * (trained - weight), power
 
 
-class AnchoredRmsProp(Optimizer):
-    """RMSprop that decays towards its second moment, which holds the trained weights."""
-
-    moments = 2
-
-    def __init__(self, dynamic: Dynamic) -> None:
-        self.rule, self.weight_decay = _anchored_rmsprop, dynamic.decay
-        self.beta, self.epsilon = dynamic.beta, dynamic.epsilon
-
-    def settings(self, step: int, lrate: float) -> tuple[float, ...]:
-        return lrate, 1 - self.beta, 1 / (1 - self.beta**step), self.epsilon
+def _slope(gradient: Value, weight: Value, trained: Value) -> Value:
+    return gradient * (weight - trained)
 
 
-class DynamicEvaluator:
-    """Scores the windows of one text in order, on its own copy of the weights."""
+class DynamicEvaluator(Evaluator):
+    """Scores the windows of one text in order, and learns from each on its own copy of the weights."""
 
-    def __init__(self, saved: SavedModel, backend: Backend, dynamic: Dynamic) -> None:
-        self.shape, self._rate = Shape(dynamic.window, 1), dynamic.rate
-        weights = Weights(backend, saved.graph.tensors)
-        weights.upload(saved.tensors)
-        self._learner = Learner(saved.graph, weights, self.shape, AnchoredRmsProp(dynamic), phase=Phase.TEST)
-        self._learner.moments[1].upload(saved.tensors)
-        self._learner.verify()
+    def __init__(self, graph: Graph, trained: Weights, dynamic: Dynamic) -> None:
+        backend = self._backend = trained.backend
+        self._dynamic, self._steps, self._mean_square_slope = dynamic, 0, 0.0
+        self.rate = FIRST_RATE if dynamic.rate is None else dynamic.rate
+        weights, power = Weights(backend, graph.tensors), Arena(backend, graph.tensors)
+        with backend.record() as copying:
+            backend.map(same, weights.flat, trained.flat)
+        copying.run()
+        weights.refresh()
+
+        gradients, fields = Gradients(backend, graph.tensors), {"settings": ((5, 1), backend.real)}
+        self.network = Network(graph, weights, Phase.TEST, Shape(dynamic.window, 1), gradients, fields)
+        settings = [row[None] for row in self.network.feed.device["settings"]]
+        self._slopes = backend.zeros(len(weights.flat), 1)
+        with backend.record() as self.program:
+            self.network.forward()
+            self.network.backward()
+            if dynamic.rate is None:
+                backend.sum(_slope, 1, self._slopes, gradients.flat, weights.flat, trained.flat)
+            moving = [weights.flat, power.flat]
+            backend.map(_rmsprop, moving, *moving, gradients.flat, trained.flat, *settings)
 
     def logprobs(self, batch: Batch) -> np.ndarray:
         """ln P of each target, [T, 1], from the weights as they were before this window."""
-        learner = self._learner
-        learner.step(batch, self._rate)
-        return learner.backend.download(learner.network.context.logprob)
+        dynamic = self._dynamic
+        self._steps += 1
+        self.network.feed.host["settings"][:, 0] = (
+            self.rate,
+            DECAY if dynamic.decay is None else dynamic.decay,
+            1 - dynamic.beta,
+            1 / (1 - dynamic.beta**self._steps),
+            dynamic.epsilon,
+        )
+        logprobs = super().logprobs(batch)
+        self.network.context.weights.refresh()
+        if dynamic.rate is None:
+            self._steer(float(self._backend.download(self._slopes).sum()))
+        return logprobs
+
+    def _steer(self, slope: float) -> None:
+        """`slope` is that of the last window's loss, along the line from the trained weights to the present.
+
+        If it is negative, going further would have been better, so the rate rises.
+        """
+        if slope and math.isfinite(slope):
+            self._mean_square_slope += max(1 / self._steps, 0.05) * (slope * slope - self._mean_square_slope)
+            gain = max(STEER / math.sqrt(self._steps), STEER_FLOOR)
+            self.rate *= math.exp(gain * (STEER_BIAS - slope / math.sqrt(self._mean_square_slope)))
+
+    def fill(self, scores: Scores) -> None:
+        """All of a stream's passages but the last must be whole windows."""
+        for start in range(0, scores.tokens, self._dynamic.window):
+            self.score_into(scores, consecutive(np.array([start]), scores.tokens, 0, self._dynamic.window))
+
+    def verify(self) -> None:
+        graph, shape = self.network.graph, trial_shape(self.network.context.shape)
+
+        def one_window(backend: Backend) -> dict[str, np.ndarray]:
+            trained = Weights(backend, graph.tensors)
+            trained.upload(trial_values(graph))
+            trial = DynamicEvaluator(graph, trained, Dynamic(window=shape.steps))
+            trial.logprobs(trial_batch(shape, graph.output.size))
+            context = trial.network.context
+            assert context.gradients is not None
+            gradients = context.gradients.download().items()
+            return context.weights.download() | {
+                f"the gradient of {name}": value for name, value in gradients
+            }
+
+        self._backend.verify((graph.configs, graph.output.size, shape, "dynamic"), one_window)
+
+
+class GuardedDynamic:
+    """Dynamic evaluation that falls back on the static model, as far as that has been the better one."""
+
+    def __init__(self, static: StaticScorer, dynamic: DynamicEvaluator) -> None:
+        self._static, self._dynamic, self._mixture = static, dynamic, OnlineMixture()
+
+    def fill(self, scores: Scores) -> None:
+        adapted = Scores(scores.passage)
+        self._static.fill(scores)
+        self._dynamic.fill(adapted)
+        diverged = ~np.isfinite(adapted.logprobs)
+        adapted.logprobs[diverged] = scores.logprobs[diverged]
+        scores.logprobs[:] = self._mixture(scores.logprobs, adapted.logprobs)

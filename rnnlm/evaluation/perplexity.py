@@ -1,26 +1,35 @@
-"""The perplexity of a text: one count for validation, the final test and `rnnlm eval`."""
+"""Perplexity: one count and one result for validation, the final test and `rnnlm eval`.
+
+A text is scored a passage at a time, so that memory does not grow with it.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from rnnlm.config.schema import Mode
-from rnnlm.corpus.tokens import ORDINARY, UNKNOWN, TokenFile
+from rnnlm.config.schema import Mode, Unit
+from rnnlm.corpus.tokens import END_BIT, ID_SHIFT, KIND_BITS, UNKNOWN, TokenFile, end_code
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.model.layer import Shape
-from rnnlm.reader import Batch, Reader
+from rnnlm.reader import Batch
 
-WINDOW_ROWS = 1024
-MOST_SEQUENCES = 64
+PASSAGE_TOKENS = 2**20
 _LARGEST_EXPONENT = 700.0
+
+# Consecutive tokens of a text: the fields of a batch, each with the one axis of time.
+Passage = Batch
+# Gets a text's passages in order, and returns ln P of each one's targets.
+Scorer = Callable[[Passage], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Perplexity:
-    """`logprob` is a natural log, and `ppl_known` leaves the OOV tokens out."""
+class Evaluation:
+    """`logprob` is a natural log, and `ppl_known` leaves the OOV tokens out.
+
+    Where the unit is not the word, `tokens`, `oovs` and `ppl` are by unit, and two more figures are given.
+    """
 
     file: str
     sentences: int
@@ -30,6 +39,17 @@ class Perplexity:
     logprob: float
     ppl: float
     ppl_known: float
+    ppl_word: float | None = None
+    bits_per_character: float | None = None
+    arpa_weight: float | None = None
+    tuned: dict[str, Any] | None = None  # the settings that were chosen on validation text
+
+    def fields(self) -> dict[str, Any]:
+        """Those that apply, for JSON."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+Perplexity = Evaluation
 
 
 def perplexity(logprob: float, tokens: int) -> float:
@@ -37,40 +57,57 @@ def perplexity(logprob: float, tokens: int) -> float:
     return math.exp(min(-logprob / max(tokens, 1), _LARGEST_EXPONENT))
 
 
-def evaluation_shape(tokens: TokenFile, mode: Mode = "stream", shortest_sequence: float = math.inf) -> Shape:
-    """A stream is cut only into sequences of at least `shortest_sequence` tokens."""
-    sequences = tokens.sentences if mode == "sentence" else int(tokens.tokens / shortest_sequence)
-    sequences = min(max(sequences, 1), MOST_SEQUENCES)
-    return Shape(min(WINDOW_ROWS // sequences, -(-tokens.tokens // sequences)), sequences)
+def per_word_figures(ppl: float, text: TokenFile, unit: Unit) -> tuple[float | None, float | None]:
+    """From the perplexity per unit to that per word, and bits per character. A word model has neither."""
+    if unit == "word":
+        return None, None
+    logprob = -math.log(ppl) * text.tokens
+    return perplexity(logprob, text.words + text.sentences), -logprob / math.log(2) / text.characters
 
 
-def totals(logprobs: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """The log probability of the known words and that of the OOVs."""
-    return np.array([logprobs[mask == kind].sum(dtype=np.float64) for kind in (ORDINARY, UNKNOWN)])
+def read_passages(
+    text: TokenFile, vocabulary: Vocabulary, mode: Mode, length: int = PASSAGE_TOKENS
+) -> Iterator[Passage]:
+    """A stream's passages have `length` tokens, but for the last. Otherwise they are whole sentences."""
+    start, before = 0, end_code(vocabulary)
+    while start < text.tokens:
+        codes = np.empty(1 + min(length, text.tokens - start), np.int32)
+        codes[0] = before
+        text.read_into(codes[1:], start)
+        keep = np.ones(len(codes), np.int32)
+        if mode == "sentence":
+            keep[codes & END_BIT != 0] = 0
+            if start + length < text.tokens:
+                if keep[1:].all():
+                    length *= 2
+                    continue
+                codes = codes[: np.flatnonzero(keep == 0)[-1] + 1]
+        elif start == 0:
+            keep[0] = 0
+        ids = codes >> ID_SHIFT
+        yield Passage(ids[:-1], ids[1:], keep[: len(ids) - 1], codes[1:] & KIND_BITS)
+        start, before = start + len(ids) - 1, codes[-1]
 
 
 def measure(
-    logprobs: Callable[[Batch], np.ndarray],
-    tokens: TokenFile,
-    vocabulary: Vocabulary,
-    mode: Mode,
-    shape: Shape,
-    name: str,
-) -> Perplexity:
-    """`logprobs` gets each batch in turn, and returns ln P of its targets, [T, B]."""
-    batches = Reader(tokens, vocabulary, mode=mode, sequences=shape.sequences, window=shape.steps).batches()
-    return summarise(sum(totals(logprobs(batch), batch.mask) for batch in batches), tokens, name)
-
-
-def summarise(text_totals: Any, tokens: TokenFile, name: str) -> Perplexity:
-    known, unknown = text_totals.tolist()
-    return Perplexity(
+    scorer: Scorer, passages: Iterable[Passage], text: TokenFile, unit: Unit, name: str
+) -> Evaluation:
+    known = unknown = 0.0
+    for passage in passages:
+        logprobs, is_oov = scorer(passage), passage.mask == UNKNOWN
+        known += float(logprobs[~is_oov].sum(dtype=np.float64))
+        unknown += float(logprobs[is_oov].sum(dtype=np.float64))
+    ppl = perplexity(known + unknown, text.tokens)
+    ppl_word, bits_per_character = per_word_figures(ppl, text, unit)
+    return Evaluation(
         file=name,
-        sentences=tokens.sentences,
-        words=tokens.words,
-        oovs=tokens.oovs,
-        tokens=tokens.tokens,
+        sentences=text.sentences,
+        words=text.words,
+        oovs=text.oovs,
+        tokens=text.tokens,
         logprob=known + unknown,
-        ppl=perplexity(known + unknown, tokens.tokens),
-        ppl_known=perplexity(known, tokens.tokens - tokens.oovs),
+        ppl=ppl,
+        ppl_known=perplexity(known, text.tokens - text.oovs),
+        ppl_word=ppl_word,
+        bits_per_character=bits_per_character,
     )

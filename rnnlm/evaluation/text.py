@@ -1,130 +1,75 @@
-"""The perplexity of a text under a trained model: alone, learning as it goes, or mixed with n-grams."""
+"""What `rnnlm eval` and `Model.perplexity` call."""
 
-import math
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
+from rnnlm.evaluation.held_out import HeldOutText, Text
+from rnnlm.evaluation.mixing import check_mixture
+from rnnlm.evaluation.perplexity import Evaluation
+from rnnlm.evaluation.scoring import Combiner, Member, NetworkScorer, Settings
+from rnnlm.evaluation.tuning import Tuner
 
-from rnnlm.config.schema import Mode
-from rnnlm.corpus.text import is_regular_file, read_sentence_groups, split_words
-from rnnlm.corpus.tokens import ORDINARY, tokenize
-from rnnlm.errors import InputError, RnnlmError
-from rnnlm.evaluation.dynamic import Dynamic, DynamicEvaluator
-from rnnlm.evaluation.evaluator import text_evaluator
-from rnnlm.evaluation.exact import exact_perplexity
-from rnnlm.evaluation.mixing import best_weight, mix
-from rnnlm.evaluation.perplexity import Perplexity, evaluation_shape, measure, perplexity
-from rnnlm.formats.arpa import ArpaModel
-from rnnlm.model.file import SavedModel
-from rnnlm.model.parameters import Weights
-from rnnlm.reader import Batch
-
-# A file's path, "-" for standard input, or the sentences themselves.
-Text = str | Path | Iterable[str]
+logger = logging.getLogger("rnnlm")
 
 
-@dataclass(frozen=True)
-class Evaluation(Perplexity):
-    """For characters and pieces, `tokens`, `oovs` and `ppl` are by unit, and two more figures are given."""
+def evaluate_texts(
+    members: Sequence[Member],
+    texts: Sequence[Text],
+    settings: Settings,
+    tune_on: Text | None = None,
+    only_arpa_weight: bool = False,
+) -> Iterator[Evaluation]:
+    """Evaluate each text afresh, after any tuning. With no texts, the result is that of `tune_on`.
 
-    ppl_word: float | None = None
-    bits_per_character: float | None = None
-    arpa_weight: float | None = None
+    The first model says how text is read.
+    """
+    first, _ = members[0]
+    settings = replace(settings, mode=settings.mode or first.mode)
+    if settings.arpa is not None:
+        check_mixture(first.vocabulary, settings.arpa, settings.ngram_share)
+    # All are read first, so that a misspelt name costs no hour of tuning.
+    held_out = [HeldOutText(text, first, settings) for text in texts] if tune_on is not None else None
+    tuned = None
+    if tune_on is not None:
+        settings, result = _tune(members, HeldOutText(tune_on, first, settings), settings, only_arpa_weight)
+        tuned = result.tuned
+        if not texts:
+            yield result
+    for text in held_out or (HeldOutText(text, first, settings) for text in texts):
+        yield replace(_evaluate(members, text, settings), tuned=tuned)
 
 
-class _Recorder:
-    """Keeps the scores of a single sequence, which come in the text's order."""
+def _evaluate(members: Sequence[Member], text: HeldOutText, settings: Settings) -> Evaluation:
+    networks = [NetworkScorer(member, text.vocabulary, text.file.tokens, settings) for member in members]
+    combine = Combiner(settings, text.ngram_logprobs)
+    passages = text.passages(settings.passage_tokens)
+    return text.measure(lambda passage: combine([score(passage) for score in networks]), passages, settings)
 
-    def __init__(self, logprobs: Callable[[Batch], np.ndarray]) -> None:
-        self._logprobs = logprobs
-        self.scores: list[np.ndarray] = []
-        self.known: list[np.ndarray] = []
 
-    def __call__(self, batch: Batch) -> np.ndarray:
-        scores, mask = self._logprobs(batch), batch.mask
-        self.scores.append(scores[mask > 0])
-        self.known.append(mask[mask > 0] == ORDINARY)
-        return scores
+def _tune(
+    members: Sequence[Member], text: HeldOutText, settings: Settings, only_arpa_weight: bool
+) -> tuple[Settings, Evaluation]:
+    tuner = Tuner(members, text, settings)
+    if only_arpa_weight:
+        tuner.tune_arpa_weight()
+    else:
+        tuner.tune_all()
+    result = tuner.result()
+    options = " ".join(_as_option(name, value) for name, value in tuner.chosen.items())
+    logger.info(f"best on {text.name}: {options or 'nothing is left to tune'} (perplexity {result.ppl:.2f})")
+    return tuner.settings, result if only_arpa_weight else replace(result, tuned=tuner.chosen)
+
+
+def _as_option(name: str, value: Any) -> str:
+    return f"--{name.replace('_', '-')} {','.join(map(str, value)) if isinstance(value, tuple) else value}"
 
 
 def evaluate(
-    saved: SavedModel,
-    weights: Weights,
-    text: Text,
-    mode: Mode,
-    dynamic: Dynamic | None,
-    arpa: ArpaModel | None,
-    arpa_weight: float | None,
+    saved: Any, weights: Any, text: Text, mode: Any, dynamic: Any, arpa: Any, weight: Any
 ) -> Evaluation:
-    """An `arpa_weight` of None stands for the one that is best on this text."""
-    vocabulary = saved.vocabulary
-    name = str(text) if isinstance(text, str | Path) else "the sentences"
-    with _as_file(text, saved, read_twice=arpa is not None) as path:
-        tokens = tokenize([path], vocabulary, saved.blank_lines, cache=False)
-        if arpa is not None:
-            groups = filter(None, read_sentence_groups(path, saved.blank_lines))
-            ngram = np.concatenate([arpa.score([*map(vocabulary.units, group)]).logprobs for group in groups])
-
-    if dynamic is None and arpa is None:
-        measured = exact_perplexity(saved.graph, weights, tokens, vocabulary, mode, name)
-    else:
-        if dynamic is not None:
-            learning = DynamicEvaluator(saved, weights.backend, dynamic)
-            shape, logprobs = learning.shape, learning.logprobs
-        else:
-            shape = evaluation_shape(tokens)
-            logprobs = text_evaluator(saved.graph, weights, shape, tokens.tokens).logprobs
-        recorder = _Recorder(logprobs)
-        measured = measure(logprobs if arpa is None else recorder, tokens, vocabulary, mode, shape, name)
-    if not math.isfinite(measured.logprob):
-        remedy = "lower --dynamic-rate" if dynamic else "its state overflows on this text"
-        raise RnnlmError(f"{name}: the model's probabilities are not finite: {remedy}")
-
-    result = Evaluation(**asdict(measured))
-    if arpa is not None:
-        result = _mixed(result, recorder, ngram, arpa_weight)
-    if vocabulary.unit != "word":
-        result = replace(
-            result,
-            ppl_word=perplexity(result.logprob, result.words + result.sentences),
-            bits_per_character=-result.logprob / math.log(2) / tokens.characters,
-        )
-    return result
-
-
-def _mixed(alone: Evaluation, recorder: _Recorder, ngram: np.ndarray, weight: float | None) -> Evaluation:
-    network, known = np.concatenate(recorder.scores, dtype=np.float64), np.concatenate(recorder.known)
-    if weight is None:
-        weight = best_weight(network, ngram)
-    scores = mix(network, ngram, weight)
-    logprob = float(scores.sum())
-    return replace(
-        alone,
-        logprob=logprob,
-        ppl=perplexity(logprob, alone.tokens),
-        ppl_known=perplexity(float(scores[known].sum()), alone.tokens - alone.oovs),
-        arpa_weight=weight,
-    )
-
-
-@contextmanager
-def _as_file(text: Text, saved: SavedModel, read_twice: bool) -> Iterator[Path]:
-    """The text's own file if that will do, or else a temporary copy."""
-    sentences: Iterable[list[str]]
-    if not isinstance(text, str | Path):
-        sentences = [*map(split_words, text)]
-        if not any(sentences):
-            raise InputError("there is no sentence to evaluate")
-    elif read_twice and not is_regular_file(text):
-        sentences = (words for group in read_sentence_groups(text, saved.blank_lines) for words in group)
-    else:
-        yield Path(text)
-        return
-    with tempfile.NamedTemporaryFile(prefix="rnnlm-") as copy:
-        copy.writelines(f"{' '.join(words)}\n".encode() for words in sentences)
-        copy.flush()
-        yield Path(copy.name)
+    settings = Settings(mode=mode, dynamic=dynamic, arpa=arpa, arpa_weight=weight)
+    if arpa is not None and weight is None:
+        return next(evaluate_texts([(saved, weights)], [], settings, text, only_arpa_weight=True))
+    return next(evaluate_texts([(saved, weights)], [text], settings))
