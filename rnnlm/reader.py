@@ -1,4 +1,19 @@
-"""One pass over a text, as batches of inputs, targets, resets and a mask."""
+"""Streams one pass over a text as batches.
+
+A batch is the next `window` steps of several parallel sequences. Each sequence goes on in the same column of
+the next batch, so the network carries its state from one to the next. Every token is a target exactly once.
+
+    sequence 0    inputs   </s>  the   cat   sat  | </s>  it    ran   ...
+                  targets  the   cat   sat   </s> | it    ran   </s>  ...
+                  keep     0     1     1     1    | 0     1     1     ...    in sentence mode
+                           ------- batch 0 -------|------- batch 1 -------
+
+A pass depends on nothing but the text and the arguments, and all that is random in it comes from their seeds.
+So a position is two numbers: the pass, which is in the seeds, and how many of its batches have been taken.
+To restore one, make the same Reader and call `batches(start=taken)`.
+
+The text stays on disk (corpus/tokens.py), and only a chunk of it is in memory at a time.
+"""
 
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -6,14 +21,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rnnlm.arithmetic import ceil_div
 from rnnlm.config.schema import Mode
 from rnnlm.corpus.hashing import mix_bits
-from rnnlm.corpus.layout import sentence_slabs, stream_slabs
-from rnnlm.corpus.tokens import END_BIT, ID_SHIFT, KIND_BITS, TokenFile, end_code
-from rnnlm.corpus.vocab import Vocabulary, rarest_words
+from rnnlm.corpus.layout import contiguous_chunks, sentence_chunks
+from rnnlm.corpus.mixture import Mixture
+from rnnlm.corpus.tokens import END_BIT, ID_SHIFT, KIND_BITS, TokenFile
+from rnnlm.corpus.vocab import Vocabulary
 
 # Enough that Python's share of the work is small, and few enough that the arrays stay in cache.
-SLAB_TOKENS = 2**17
+CHUNK_TOKENS = 2**17
+# In training, a huge line is cut into segments that give each sequence several, within these lengths.
+SEGMENTS_A_SEQUENCE, SHORTEST_SEGMENT, LONGEST_SEGMENT = 8, 64, 1024
+
+# The run's seed, and the number of the pass.
+Seed = tuple[int, int]
 
 
 class Batch(NamedTuple):
@@ -30,76 +52,103 @@ class Batch(NamedTuple):
 
 
 class Reader:
-    """Seeds are (seed, pass number). `training_seed` turns on random resets and the rare words' <unk>.
-
-    With `whole_windows`, only the last of a stream's sequences ends in padding.
-    """
-
     def __init__(
         self,
-        tokens: TokenFile,
+        text: TokenFile | Mixture,
         vocabulary: Vocabulary,
         *,
         mode: Mode,
         sequences: int,
         window: int,
-        shuffle_seed: tuple[int, int] | None = None,
-        training_seed: tuple[int, int] | None = None,
+        shuffle_seed: Seed | None = None,
+        training_seed: Seed | None = None,
         reset_rate: float = 0.0,
+        contiguous: bool = False,
         whole_windows: bool = False,
     ) -> None:
-        self._tokens, self._vocabulary = tokens, vocabulary
+        """
+        mode           "sentence" zeroes the state before each sentence, and "stream" carries it on
+        shuffle_seed   mixes the sentences, or moves the places where a stream is cut into sequences
+        training_seed  turns on what only training does: rare words stand in for <unk>, a stream's state is
+                       zeroed at `reset_rate` of its sentence ends, huge lines are cut, and a mixture of
+                       texts gives this pass's share of each
+        contiguous     cuts the text into sequences as a stream is cut, in sentence mode too
+        whole_windows  cuts it at whole windows, so that only the last sequence ends in padding
+        """
+        self._text, self._vocabulary = text, vocabulary
         self._mode, self._sequences, self._window = mode, sequences, window
-        self._shuffle_seed, self._sequence_multiple = shuffle_seed, window if whole_windows else 1
+        self._shuffle_seed, self._training_seed = shuffle_seed, training_seed
+        self._contiguous, self._whole_windows = contiguous or mode == "stream", whole_windows
         self._reset_rate = reset_rate if training_seed else 0.0
-        self._rare, rare_rate = rarest_words(tokens.counts, vocabulary.eos, vocabulary.unk)
-        self._rare_rate = rare_rate if training_seed else 0.0
-        self._key = np.random.SeedSequence(training_seed or 0).generate_state(1, np.uint64)
+        self._is_rare, unk_rate = vocabulary.rarest_words(text.unweighted_counts)
+        self._unk_rate = unk_rate if training_seed else 0.0
+        self._hash_key = np.random.SeedSequence(training_seed or 0).generate_state(1, np.uint64)
 
-    def batches(self, start: int = 0) -> Generator[Batch, None, None]:
-        """Yield the pass from batch number `start`, while a thread prepares what follows."""
-        self._tokens.mark_used()
-        groups = self._batch_groups(start)
+    def batches(self, start: int = 0, *, reset_first: bool = True) -> Generator[Batch, None, None]:
+        """Yield the pass from batch number `start`, while a thread prepares what follows.
+
+        Without `reset_first`, the sequences begin with whatever state the caller has given them.
+        """
+        groups = self._batch_groups(start, reset_first)
         with ThreadPoolExecutor(1, thread_name_prefix="rnnlm-reader") as worker:
             upcoming = worker.submit(next, groups, None)
             while (group := upcoming.result()) is not None:
                 upcoming = worker.submit(next, groups, None)
                 yield from group
 
-    def _batch_groups(self, start: int) -> Iterator[list[Batch]]:
+    def _batch_groups(self, start: int, reset_first: bool) -> Iterator[list[Batch]]:
         step = start * self._window
-        steps = max(1, SLAB_TOKENS // (self._sequences * self._window)) * self._window
-        shuffler = np.random.default_rng(self._shuffle_seed) if self._shuffle_seed else None
-        if self._mode == "stream":
-            slabs = stream_slabs(
-                self._tokens, self._sequences, steps, step, shuffler, self._sequence_multiple
-            )
-        else:
-            slabs = sentence_slabs(
-                self._tokens, self._sequences, steps, step, shuffler, end_code(self._vocabulary)
-            )
-        for slab in slabs:
-            yield self._cut_into_batches(slab, step)
+        steps = max(1, CHUNK_TOKENS // (self._sequences * self._window)) * self._window
+        for chunk in self._chunks(step, steps):
+            batches = self._cut_into_batches(chunk, step)
+            if step == 0 and reset_first:
+                batches[0].keep[0] = 0
+            yield batches
             step += steps
 
-    def _cut_into_batches(self, slab: np.ndarray, first_step: int) -> list[Batch]:
-        count = -(-(slab.shape[1] - 1) // self._window)
+    def _chunks(self, first_step: int, steps: int) -> Iterator[np.ndarray]:
+        """Lay the pass out in sequences, and yield `steps` steps of them at a time, [sequence, 1 + step]."""
+        text, sequences = self._text, self._sequences
+        blocks = text.blocks(self._training_seed)
+        shuffler = np.random.default_rng(self._shuffle_seed) if self._shuffle_seed else None
+        if not self._contiguous:
+            return sentence_chunks(blocks, sequences, steps, first_step, shuffler, self._segment_length())
+        if shuffler and isinstance(text, Mixture):
+            # Otherwise a small text would all come in one stretch of the pass.
+            blocks = [blocks[number] for number in shuffler.permutation(len(blocks))]
+        rotation = int(shuffler.integers(text.tokens)) if shuffler else 0
+        multiple = self._window if self._whole_windows else 1
+        return contiguous_chunks(blocks, sequences, steps, first_step, rotation, multiple)
+
+    def _segment_length(self) -> int | None:
+        # A run whose vocabulary has format 1 began with whole lines, and its position counts those batches.
+        if not self._training_seed or self._vocabulary.version == 1:
+            return None
+        length = self._text.tokens // (self._sequences * SEGMENTS_A_SEQUENCE)
+        return min(max(length, SHORTEST_SEGMENT), LONGEST_SEGMENT)
+
+    def _cut_into_batches(self, chunk: np.ndarray, first_step: int) -> list[Batch]:
+        count = ceil_div(chunk.shape[1] - 1, self._window)
         codes = np.zeros((1 + count * self._window, self._sequences), np.int32)
-        codes[: slab.shape[1]] = slab.T
+        codes[: chunk.shape[1]] = chunk.T
 
         ids = codes >> ID_SHIFT
-        if self._rare_rate:
-            ids.put(self._draw(self._rare.take(ids), self._rare_rate, first_step), self._vocabulary.unk)
-        keep = (codes[:-1] & END_BIT) == 0
-        if self._mode == "stream":
-            resets = self._draw(~keep, self._reset_rate, first_step)
-            keep.fill(True)
-            keep.put(resets, False)
-        if first_step == 0:
-            keep[0] = False
+        if self._unk_rate:
+            ids.put(self._draw(self._is_rare.take(ids), self._unk_rate, first_step), self._vocabulary.unk)
 
-        fields = ids[:-1], ids[1:], keep.astype(np.int32), codes[1:] & KIND_BITS
-        return list(map(Batch, *(field.reshape(count, self._window, self._sequences) for field in fields)))
+        starts_sentence = (codes[:-1] & END_BIT) != 0
+        if self._mode == "sentence":
+            keep = (~starts_sentence).astype(np.int32)
+        else:
+            keep = np.ones(starts_sentence.shape, np.int32)
+            keep.put(self._draw(starts_sentence, self._reset_rate, first_step), 0)
+
+        # A step's target is the next step's input.
+        inputs, targets, mask = ids[:-1], ids[1:], codes[1:] & KIND_BITS
+        fields = (
+            field.reshape(count, self._window, self._sequences) for field in (inputs, targets, keep, mask)
+        )
+        return list(map(Batch, *fields))
 
     def _draw(self, candidates: np.ndarray, rate: float, first_step: int) -> np.ndarray:
         """Pick flat positions of `candidates` at `rate`, by a hash of their place in the pass.
@@ -107,5 +156,5 @@ class Reader:
         A token so draws the same as a target and as an input, and wherever the pass was resumed.
         """
         positions = np.flatnonzero(candidates)
-        bits = mix_bits(mix_bits((positions + first_step * self._sequences).astype(np.uint64)) + self._key)
-        return positions[bits >> 32 < rate * 2**32]
+        places = (positions + first_step * self._sequences).astype(np.uint64)
+        return positions[mix_bits(mix_bits(places) + self._hash_key) >> 32 < rate * 2**32]

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rnnlm import reader as reader_module
 from rnnlm.corpus import cache as cache_module
-from rnnlm.corpus import reader as reader_module
-from rnnlm.corpus import sequences as sequences_module
-from rnnlm.corpus import tokens as tokens_module
+from rnnlm.corpus import counting, layout
 from rnnlm.corpus.tokens import tokenize
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.reader import Reader
@@ -39,9 +38,10 @@ def tokens_of(tmp_path):
 @pytest.fixture
 def tiny_buffers(monkeypatch):
     """Makes a small text cross every kind of boundary."""
-    monkeypatch.setattr(tokens_module, "BLOCK_TOKENS", 16)
-    monkeypatch.setattr(sequences_module, "BUFFER_BLOCKS", 3)
-    monkeypatch.setattr(reader_module, "SLAB_TOKENS", 40)
+    monkeypatch.setattr(counting, "BLOCK_TOKENS", 16)
+    monkeypatch.setattr(layout, "BLOCK_TOKENS", 16)
+    monkeypatch.setattr(layout, "BUFFER_BLOCKS", 3)
+    monkeypatch.setattr(reader_module, "CHUNK_TOKENS", 40)
 
 
 def whole_pass(tokens, start=0, **options):
@@ -54,7 +54,7 @@ def whole_pass(tokens, start=0, **options):
 
 
 def counted(fields, field):
-    """Lane after sequence."""
+    """Sequence after sequence."""
     return fields[field].T[fields[MASK].T > 0]
 
 

@@ -94,7 +94,7 @@ def test_long_lines(tmp_path, monkeypatch):
     assert len(sentences_of(path)[1]) == 100_000
     monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 400_000)
     with pytest.raises(InputError, match="line 2: longer than 400,000"):
-        sentences_of(path)
+        list(read_lines(path))
 
 
 @pytest.mark.parametrize("encode", [bytes, gzip.compress])

@@ -9,9 +9,10 @@ from click.testing import CliRunner
 from rnnlm.commands import data as data_command
 from rnnlm.commands import vocab as vocab_command
 from rnnlm.config import DataConfig
-from rnnlm.corpus import cache, counting, vocab
+from rnnlm.corpus import cache, counting, training_text
 from rnnlm.corpus.classes import classes_by_frequency
-from rnnlm.corpus.vocab import OOV, Vocabulary, build_vocabulary
+from rnnlm.corpus.training_text import TrainingCorpus, with_classes
+from rnnlm.corpus.vocab import OOV, Vocabulary
 from rnnlm.errors import InputError
 
 TEXT = "a a a b\na b c\n\na b c d e\n"
@@ -28,7 +29,8 @@ def build(tmp_path):
                 (tmp_path / key).write_text(value)
                 settings[key] = key
         data = DataConfig(dir=str(tmp_path), train="text", valid="text", **settings)
-        return build_vocabulary(data, [tmp_path / "text"], classes)
+        vocabulary = TrainingCorpus(data, [[tmp_path / "text"]]).vocabulary()
+        return with_classes(vocabulary, data, classes)[0] if classes else vocabulary
 
     return run
 
@@ -68,12 +70,12 @@ def test_counts_are_cached_by_content(build, tmp_path, monkeypatch):
     first = counts_of(build())
     assert counts_of(build(TEXT.replace("e", "f"))) != first
     assert counts_of(build(blank_lines="keep")) != first
-    monkeypatch.delattr(counting, "read_sentence_groups")
+    monkeypatch.delattr(counting, "read_sentence_parts")
     assert counts_of(build()) == first
 
 
 def test_size_limit(build, monkeypatch):
-    monkeypatch.setattr(vocab, "MAX_VOCABULARY", 5)
+    monkeypatch.setattr(training_text, "MAX_VOCABULARY", 5)
     with pytest.raises(InputError, match=r"data\.vocab_size"):
         build()
 
@@ -170,7 +172,7 @@ def test_released_json_loads():
         '{"version":1,"unit":"word","words":["a","</s>","<unk>"],"counts":[2,1,0],"class_starts":[0,1,3]}'
     )
     assert Vocabulary.from_json(stored).to_json() == stored
-    for old, new in ('"version":1', '"version":2'), ("<unk>", "b"), ("[0,1,3]", "[0,0,3]"), ("}", ""):
+    for old, new in ('"version":1', '"version":3'), ("<unk>", "b"), ("[0,1,3]", "[0,0,3]"), ("}", ""):
         with pytest.raises(ValueError):
             Vocabulary.from_json(stored.replace(old, new))
 

@@ -24,6 +24,9 @@ from rnnlm.files import write_outputs
 )
 @click.option("--blank-lines", type=click.Choice(["skip", "keep"]), default="skip", show_default=True)
 @click.option(
+    "--ids/--no-ids", default=None, help="Each line starts with an utterance id, as in Kaldi's text."
+)
+@click.option(
     "--out",
     type=click.Path(path_type=Path),
     help="The file to write. With --classes, the directory for vocab.txt, word2cls.txt and cls2idx.txt.",
@@ -35,17 +38,20 @@ def command(texts: tuple[Path, ...], classes: int | None, out: Path | None, **se
     model and writes it to --out. A TEXT of - is standard input.
     """
     from rnnlm.config.schema import DataConfig
+    from rnnlm.corpus.training_text import TrainingCorpus, with_classes
     from rnnlm.corpus.units import train_sentencepiece
-    from rnnlm.corpus.vocab import build_vocabulary
     from rnnlm.corpus.vocab_files import format_cntk, format_counts
 
     if settings["unit"] == "sentencepiece":
         if out is None or classes or settings["min_count"] > 1:
             raise click.UsageError("--unit sentencepiece needs --out, and takes no --classes or --min-count")
-        write_outputs({out: train_sentencepiece(texts, settings["vocab_size"])}, texts)
+        write_outputs({out: train_sentencepiece(texts, settings["vocab_size"], settings["ids"])}, texts)
         return
 
-    vocabulary = build_vocabulary(DataConfig(train="", valid="", **settings), texts, classes)
+    data = DataConfig(train="", valid="", **settings)
+    vocabulary = TrainingCorpus(data, [texts]).vocabulary()
+    if classes:
+        vocabulary, _ = with_classes(vocabulary, data, classes)
     words, counts = vocabulary.words, vocabulary.text_counts.tolist()
     if vocabulary.class_starts is None:
         listing = format_counts(words, counts)

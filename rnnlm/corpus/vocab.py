@@ -1,39 +1,40 @@
 """The units that a model knows, with their ids, counts and classes."""
 
-import logging
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
-from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rnnlm.config.schema import DataConfig, Unit
-from rnnlm.corpus.classes import classes_by_frequency, classes_from_labels
-from rnnlm.corpus.counting import count_units
-from rnnlm.corpus.text import BOS, EOS, UNK
-from rnnlm.corpus.units import Pieces, Words, make_splitter, read_sentencepiece, train_sentencepiece
-from rnnlm.corpus.vocab_files import Listing, read_class_file, read_vocabulary_file
+from rnnlm.config.schema import BlankLines, Unit
+from rnnlm.corpus.counting import TextFormat
+from rnnlm.corpus.markers import EOS, FORMAT_1_MARKERS, NO_MARKERS, UNK, Markers, markers_except
+from rnnlm.corpus.text import split_words
+from rnnlm.corpus.units import BYTE_NAMES, Words, make_splitter
 from rnnlm.errors import InputError
 
 MAX_VOCABULARY = 10_000_000
 OOV = -1
+FORMAT = 2
 
-logger = logging.getLogger("rnnlm")
 
-
-class _Stored(msgspec.Struct, omit_defaults=True):
+class _Stored(msgspec.Struct, omit_defaults=True, kw_only=True):
     """A vocabulary as model files hold it."""
 
-    version: int
+    version: int | None = None
     unit: Unit
     words: list[str]
     counts: list[int]
     class_starts: list[int] | None = None
     sentencepiece_model: bytes | None = None
+    spellings: dict[str, str] = {}
+    reserved: list[int] = []
+    fixed_ids: bool = False
+    spells_markers: bool = False
 
 
 class Vocabulary:
@@ -45,16 +46,44 @@ class Vocabulary:
         unit: Unit = "word",
         class_starts: ArrayLike | None = None,
         sentencepiece_model: bytes | None = None,
+        spellings: Mapping[str, str] | None = None,
+        reserved: ArrayLike = (),
+        fixed_ids: bool = False,
+        spells_markers: bool = False,
+        version: int = FORMAT,
     ) -> None:
-        """`words` hold </s> and <unk>; `counts` are their occurrences in the training text."""
+        """`words` hold </s> and <unk>, and `counts` are their occurrences in a pass over the training text.
+
+        A recogniser's table has `fixed_ids`. It may have other `spellings` of </s>, <unk> and <space>, and
+        `reserved` ids that no text holds, such as the blank. With `spells_markers`, a model of characters or
+        pieces reads only <s> and </s> at a line's ends as markers, since it learned the rest spelled out.
+        """
         self.words: Sequence[str] = tuple(words)
         self.text_counts = np.ones(len(words), np.int64) if counts is None else np.asarray(counts, np.int64)
         self.unit: Unit = unit
         self.class_starts = None if class_starts is None else np.asarray(class_starts, np.int32)
         self.sentencepiece_model = sentencepiece_model
-        self._ids = {word: number for number, word in enumerate(words)}
-        self._check()
+        self.spellings = dict(spellings or {})
+        self.reserved = np.asarray(reserved, np.int64)
+        self.fixed_ids, self.version = fixed_ids, version
+        self.spells_markers = spells_markers or (version == 1 and unit != "word")
+        # How many entries at the end a table lacked. Known only to whoever read the table.
+        self.appended = 0
+
+        self._check_arrays()
+        reserved_ids = set(self.reserved.tolist())
+        self._ids = {word: number for number, word in enumerate(words) if number not in reserved_ids}
+        distinct = len(self._ids) + len(reserved_ids) == len(self)
+        self._ids |= {name: self._ids[word] for name, word in self.spellings.items() if word in self._ids}
+        if not distinct or EOS not in self._ids or UNK not in self._ids:
+            raise ValueError("a vocabulary needs distinct words, </s> and <unk> among them")
         self.eos, self.unk = self._ids[EOS], self._ids[UNK]
+
+    @classmethod
+    def of_bytes(cls) -> "Vocabulary":
+        """A byte's id is its value, and a line feed is </s>. No byte is unknown, so `unk` goes unused."""
+        spellings = {EOS: BYTE_NAMES[ord("\n")], UNK: BYTE_NAMES[-1]}
+        return cls(BYTE_NAMES, unit="byte", spellings=spellings, fixed_ids=True)
 
     def __len__(self) -> int:
         return len(self.words)
@@ -62,14 +91,65 @@ class Vocabulary:
     @cached_property
     def counts(self) -> np.ndarray:
         """How often a training pass shows each word, on average. Never zero, so that logs are finite."""
-        rare, rate = rarest_words(self.text_counts, self.eos, self.unk)
+        rare, rate = self.rarest_words(self.text_counts)
         moved = self.text_counts * rare * rate
         counts = self.text_counts - moved
         counts[self.unk] += moved.sum()
         return np.maximum(counts, 0.5)
 
-    def units(self, words: list[str]) -> list[str]:
-        return self._splitter.split(words)
+    def rarest_words(self, counts: np.ndarray) -> tuple[np.ndarray, float]:
+        """Which words stand in for <unk> in a text that has none, and at what share of their occurrences.
+
+        Each gives up half an occurrence a pass, so a text whose rarest words are common hardly changes.
+        """
+        seen = counts > 0
+        seen[self.eos] = False
+        if counts[self.unk] or not seen.any() or self.unit == "byte":
+            return np.zeros_like(seen), 0.0
+        lowest = int(counts[seen].min())
+        return seen & (counts == lowest), 0.5 / lowest
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        """`words`, with </s>, <unk> and <space> spelled as `units` spells them."""
+        if not self.spellings or self.unit == "byte":
+            return self.words
+        name_of = {self._ids[word]: name for name, word in self.spellings.items()}
+        return tuple(name_of.get(number, word) for number, word in enumerate(self.words))
+
+    @cached_property
+    def markers(self) -> Markers:
+        if self.unit == "byte":
+            return NO_MARKERS
+        if self.spells_markers:
+            return FORMAT_1_MARKERS
+        # A table's markers are never words of their own, whatever it calls them.
+        return markers_except(() if self.fixed_ids else self._ids, drops_inner_starts=self.version > 1)
+
+    def text_format(self, blank_lines: BlankLines, ids: bool | None) -> TextFormat:
+        if self.unit == "byte":
+            if ids:
+                raise InputError("a byte model reads its text as it is, so it cannot leave out ids")
+            return TextFormat("byte", markers=NO_MARKERS)
+        return TextFormat(self.unit, self.sentencepiece_model, self.markers, blank_lines, ids)
+
+    def split(self, line: str) -> list[str]:
+        """A sentence's words, as they were spelled. For a byte model, the untouched line is one word."""
+        if self.unit == "byte":
+            return [line] if line else []
+        return split_words(line, self.markers)
+
+    def units(self, words: list[str], echo: bool = False) -> list[str]:
+        """The units of a sentence's words. With `echo`, markers keep their spelling."""
+        canonical = self.markers.canonical(words)
+        if echo and canonical != words:
+            by_word = zip(words, canonical, self._splitter.split_by_word(canonical), strict=True)
+            return [word if unit == name else unit for word, name, units in by_word for unit in units]
+        return self._splitter.split(canonical)
+
+    def units_by_word(self, words: list[str]) -> list[list[str]]:
+        """`units`, word by word. A <space> goes with the word after it."""
+        return self._splitter.split_by_word(self.markers.canonical(words))
 
     def lookup(self, units: Iterable[str]) -> list[int]:
         """The id of each unit, or OOV, which tells an unknown unit from a literal <unk>."""
@@ -80,40 +160,72 @@ class Vocabulary:
         return list(map(self._ids.get, self.units(words), repeat(self.unk)))
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._splitter.join([self.words[number] for number in ids])
+        return self._splitter.join([self.names[number] for number in self._text_ids(ids)])
+
+    def decode_bytes(self, ids: Iterable[int]) -> bytes:
+        """`decode` as UTF-8, or a byte model's very bytes."""
+        return bytes(self._text_ids(ids)) if self.unit == "byte" else self.decode(ids).encode()
+
+    def with_counts(self, counts: ArrayLike) -> "Vocabulary":
+        """The same entries, for training on another text."""
+        return self.replace(counts=counts)
+
+    def replace(self, **changes: Any) -> "Vocabulary":
+        """A copy in today's format, with these arguments of the constructor changed."""
+        names = ["words", "unit", "class_starts", "sentencepiece_model", "spellings", "reserved", "fixed_ids"]
+        arguments = {name: getattr(self, name) for name in [*names, "spells_markers"]}
+        return Vocabulary(**arguments | {"counts": self.text_counts} | changes)
+
+    def as_in_training(self) -> "Vocabulary":
+        """With the markers that its run began with, so that the run continues on the very same tokens."""
+        if self.version > 1:
+            return self
+        vocabulary = copy.copy(self)
+        vocabulary.markers = FORMAT_1_MARKERS
+        return vocabulary
 
     def to_json(self) -> str:
-        starts = None if self.class_starts is None else self.class_starts.tolist()
         stored = _Stored(
-            1, self.unit, list(self.words), self.text_counts.tolist(), starts, self.sentencepiece_model
+            version=self.version,
+            unit=self.unit,
+            words=list(self.words),
+            counts=self.text_counts.tolist(),
+            class_starts=None if self.class_starts is None else self.class_starts.tolist(),
+            sentencepiece_model=self.sentencepiece_model,
+            spellings=self.spellings,
+            reserved=self.reserved.tolist(),
+            fixed_ids=self.fixed_ids,
+            spells_markers=self.spells_markers and self.version > 1,
         )
         return msgspec.json.encode(stored).decode()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Vocabulary":
         """Raises ValueError if the text is not what `to_json` writes."""
-        stored = msgspec.json.decode(text, type=_Stored)
-        if stored.version != 1:
-            raise ValueError(f"the vocabulary has format {stored.version}, which needs a newer rnnlm")
-        return cls(
-            stored.words,
-            stored.counts,
-            unit=stored.unit,
-            class_starts=stored.class_starts,
-            sentencepiece_model=stored.sentencepiece_model,
-        )
+        stored = msgspec.structs.asdict(msgspec.json.decode(text, type=_Stored))
+        stored["version"] = stored["version"] or 1
+        if stored["version"] not in (1, FORMAT):
+            raise ValueError(f"the vocabulary has format {stored['version']}, which needs a newer rnnlm")
+        return cls(**stored)
 
     @cached_property
     def _splitter(self) -> Words:
-        return make_splitter(self.unit, self.sentencepiece_model)
+        return make_splitter(self.unit, self.sentencepiece_model, self.spells_markers)
 
-    def _check(self) -> None:
-        if len(self._ids) != len(self) or EOS not in self._ids or UNK not in self._ids:
-            raise ValueError("a vocabulary needs distinct words, </s> and <unk> among them")
+    def _text_ids(self, ids: Iterable[int]) -> list[int]:
+        numbers = list(ids)
+        if numbers and not 0 <= min(numbers) <= max(numbers) < len(self):
+            raise InputError(f"word ids must be from 0 to {len(self) - 1}")
+        reserved = set(self.reserved.tolist())
+        return [number for number in numbers if number not in reserved]
+
+    def _check_arrays(self) -> None:
         if self.text_counts.shape != (len(self),) or self.text_counts.min() < 0:
             raise ValueError("a vocabulary needs a count for each word")
         if (self.unit == "sentencepiece") != bool(self.sentencepiece_model):
             raise ValueError("a SentencePiece model goes with the unit 'sentencepiece'")
+        if self.unit == "byte" and list(self.words) != BYTE_NAMES:
+            raise ValueError("a vocabulary of bytes has all 256, in order")
         starts = self.class_starts
         if starts is not None and (
             len(starts) < 2 or starts[0] != 0 or starts[-1] != len(self) or np.diff(starts).min() < 1
@@ -121,78 +233,8 @@ class Vocabulary:
             raise ValueError("classes must cover the vocabulary, and none may be empty")
 
 
-def rarest_words(counts: np.ndarray, eos: int, unk: int) -> tuple[np.ndarray, float]:
-    """Which words stand in for <unk> in a text that has none, and at what share of their occurrences.
+def build_vocabulary(data: Any, files: Any, classes: int | None) -> Vocabulary:
+    from rnnlm.corpus.training_text import TrainingCorpus, with_classes
 
-    Each gives up half an occurrence a pass, so a text whose rarest words are common hardly changes.
-    """
-    seen = counts > 0
-    seen[eos] = False
-    if counts[unk] or not seen.any():
-        return np.zeros_like(seen), 0.0
-    lowest = int(counts[seen].min())
-    return seen & (counts == lowest), 0.5 / lowest
-
-
-def build_vocabulary(data: DataConfig, files: Sequence[Path], classes: int | None) -> Vocabulary:
-    """The vocabulary that `data` asks for, counted on `files`. `classes` is None for a model without any."""
-    given = Path(data.dir, data.vocab) if data.vocab else None
-    model, listing, size = None, None, data.vocab_size
-    if data.unit == "sentencepiece":
-        model = read_sentencepiece(given) if given else train_sentencepiece(files, size)
-        if data.min_count > 1 or (given and size):
-            logger.warning("data.min_count and data.vocab_size cut no piece from a SentencePiece model")
-        listing, size, min_count = Listing(Pieces(model).inventory()), None, 1
-    else:
-        listing, min_count = read_vocabulary_file(given) if given else None, data.min_count
-
-    counted = count_units(files, data.unit, model, data.blank_lines)
-    words = _choose_words(counted, listing, size, min_count)
-    counts = np.array([counted[word] for word in words], np.int64)
-    counts[words.index(UNK)] += counted.total() - counts.sum()
-    if given and counts[words.index(UNK)] + counted[EOS] == counted.total():
-        raise InputError(f"no word of {files[0]} is in the vocabulary {given}")
-
-    order = np.arange(len(words)) if listing else np.argsort(-counts, kind="stable")
-    words, counts = [words[number] for number in order], counts[order]
-    starts = None
-    if classes is not None:
-        class_of = _choose_classes(data, words, counts, listing, classes)
-        order = np.argsort(class_of, kind="stable")
-        words, counts = [words[number] for number in order], counts[order]
-        starts = np.append(np.unique(class_of[order], return_index=True)[1], len(words))
-    elif data.class_file:
-        logger.warning("data.class_file is not used, because the model has no class output")
-    return Vocabulary(words, counts, unit=data.unit, class_starts=starts, sentencepiece_model=model)
-
-
-def _choose_words(
-    counted: Counter[str], listing: Listing | None, size: int | None, min_count: int
-) -> list[str]:
-    """The words to keep, in the listing's order or else alphabetically, with </s> and <unk>."""
-    candidates = dict.fromkeys([*(listing.words if listing else sorted(counted)), EOS, UNK])
-    # A listed word that the training text lacks is there on purpose.
-    least = min_count if min_count > 1 else 0
-    ordinary = [word for word in candidates if word not in (BOS, EOS, UNK) and counted[word] >= least]
-    if size is not None:
-        ordinary = sorted(ordinary, key=counted.__getitem__, reverse=True)[: size - 2]
-    if len(ordinary) + 2 > MAX_VOCABULARY:
-        raise InputError(
-            f"a vocabulary of {len(ordinary) + 2:,} words is over the limit of {MAX_VOCABULARY:,}: "
-            "set data.vocab_size or data.min_count"
-        )
-    if not ordinary and min_count > 1:
-        raise InputError(f"no word occurs {min_count} times: lower the minimum count (data.min_count)")
-    kept = {*ordinary, EOS, UNK}
-    return [word for word in candidates if word in kept]
-
-
-def _choose_classes(
-    data: DataConfig, words: list[str], counts: np.ndarray, listing: Listing | None, classes: int
-) -> np.ndarray:
-    if data.class_file:
-        path = Path(data.dir, data.class_file)
-        return classes_from_labels(words, read_class_file(path, listing.words if listing else words), path)
-    if listing and listing.classes:
-        return classes_from_labels(words, listing.classes, Path(data.dir, data.vocab or ""))
-    return classes_by_frequency(counts, classes)
+    vocabulary = TrainingCorpus(data, [list(files)]).vocabulary()
+    return vocabulary if classes is None else with_classes(vocabulary, data, classes)[0]
