@@ -114,7 +114,9 @@ def _read_sentences(block: Block, segment: int | None) -> tuple[np.ndarray, np.n
     bounds = np.union1d([0, len(codes)], np.flatnonzero(codes & END_BIT) + 1)
     if segment and file.has_huge_lines:
         huge = np.flatnonzero(np.diff(bounds) > HUGE_LINE)
-        bounds = np.unique(np.concatenate([bounds, *(np.arange(*bounds[i : i + 2], segment) for i in huge)]))
+        bounds = np.unique(
+            np.concatenate([bounds, *(np.arange(bounds[i], bounds[i + 1], segment) for i in huge)])
+        )
     before = codes[bounds - 1]
     before[0] = file.code_before(start)
     is_cut = (before & END_BIT) == 0

@@ -173,8 +173,9 @@ class Vocabulary:
     def replace(self, **changes: Any) -> "Vocabulary":
         """A copy in today's format, with these arguments of the constructor changed."""
         names = ["words", "unit", "class_starts", "sentencepiece_model", "spellings", "reserved", "fixed_ids"]
-        arguments = {name: getattr(self, name) for name in [*names, "spells_markers"]}
-        return Vocabulary(**arguments | {"counts": self.text_counts} | changes)
+        arguments: dict[str, Any] = {name: getattr(self, name) for name in [*names, "spells_markers"]}
+        arguments["counts"] = self.text_counts
+        return Vocabulary(**arguments | changes)
 
     def as_in_training(self) -> "Vocabulary":
         """With the markers that its run began with, so that the run continues on the very same tokens."""
