@@ -24,7 +24,7 @@ import numpy as np
 from rnnlm.arithmetic import ceil_div
 from rnnlm.config.schema import Mode
 from rnnlm.corpus.hashing import mix_bits
-from rnnlm.corpus.layout import contiguous_chunks, sentence_chunks
+from rnnlm.corpus.layout import sentence_chunks, stream_chunks
 from rnnlm.corpus.mixture import Mixture
 from rnnlm.corpus.tokens import END_BIT, ID_SHIFT, KIND_BITS, TokenFile
 from rnnlm.corpus.vocab import Vocabulary
@@ -63,8 +63,6 @@ class Reader:
         shuffle_seed: Seed | None = None,
         training_seed: Seed | None = None,
         reset_rate: float = 0.0,
-        contiguous: bool = False,
-        whole_windows: bool = False,
     ) -> None:
         """
         mode           "sentence" zeroes the state before each sentence, and "stream" carries it on
@@ -72,38 +70,29 @@ class Reader:
         training_seed  turns on what only training does: rare words stand in for <unk>, a stream's state is
                        zeroed at `reset_rate` of its sentence ends, huge lines are cut, and a mixture of
                        texts gives this pass's share of each
-        contiguous     cuts the text into sequences as a stream is cut, in sentence mode too
-        whole_windows  cuts it at whole windows, so that only the last sequence ends in padding
         """
         self._text, self._vocabulary = text, vocabulary
         self._mode, self._sequences, self._window = mode, sequences, window
         self._shuffle_seed, self._training_seed = shuffle_seed, training_seed
-        self._contiguous, self._whole_windows = contiguous or mode == "stream", whole_windows
         self._reset_rate = reset_rate if training_seed else 0.0
         self._is_rare, unk_rate = vocabulary.rarest_words(text.unweighted_counts)
         self._unk_rate = unk_rate if training_seed else 0.0
         self._hash_key = np.random.SeedSequence(training_seed or 0).generate_state(1, np.uint64)
 
-    def batches(self, start: int = 0, *, reset_first: bool = True) -> Generator[Batch, None, None]:
-        """Yield the pass from batch number `start`, while a thread prepares what follows.
-
-        Without `reset_first`, the sequences begin with whatever state the caller has given them.
-        """
-        groups = self._batch_groups(start, reset_first)
+    def batches(self, start: int = 0) -> Generator[Batch, None, None]:
+        """Yield the pass from batch number `start`, while a thread prepares what follows."""
+        groups = self._batch_groups(start)
         with ThreadPoolExecutor(1, thread_name_prefix="rnnlm-reader") as worker:
             upcoming = worker.submit(next, groups, None)
             while (group := upcoming.result()) is not None:
                 upcoming = worker.submit(next, groups, None)
                 yield from group
 
-    def _batch_groups(self, start: int, reset_first: bool) -> Iterator[list[Batch]]:
+    def _batch_groups(self, start: int) -> Iterator[list[Batch]]:
         step = start * self._window
         steps = max(1, CHUNK_TOKENS // (self._sequences * self._window)) * self._window
         for chunk in self._chunks(step, steps):
-            batches = self._cut_into_batches(chunk, step)
-            if step == 0 and reset_first:
-                batches[0].keep[0] = 0
-            yield batches
+            yield self._cut_into_batches(chunk, step)
             step += steps
 
     def _chunks(self, first_step: int, steps: int) -> Iterator[np.ndarray]:
@@ -111,14 +100,13 @@ class Reader:
         text, sequences = self._text, self._sequences
         blocks = text.blocks(self._training_seed)
         shuffler = np.random.default_rng(self._shuffle_seed) if self._shuffle_seed else None
-        if not self._contiguous:
+        if self._mode == "sentence":
             return sentence_chunks(blocks, sequences, steps, first_step, shuffler, self._segment_length())
         if shuffler and isinstance(text, Mixture):
             # Otherwise a small text would all come in one stretch of the pass.
             blocks = [blocks[number] for number in shuffler.permutation(len(blocks))]
         rotation = int(shuffler.integers(text.tokens)) if shuffler else 0
-        multiple = self._window if self._whole_windows else 1
-        return contiguous_chunks(blocks, sequences, steps, first_step, rotation, multiple)
+        return stream_chunks(blocks, sequences, steps, first_step, rotation)
 
     def _segment_length(self) -> int | None:
         # A run whose vocabulary has format 1 began with whole lines, and its position counts those batches.
@@ -142,6 +130,8 @@ class Reader:
         else:
             keep = np.ones(starts_sentence.shape, np.int32)
             keep.put(self._draw(starts_sentence, self._reset_rate, first_step), 0)
+        if first_step == 0:
+            keep[0] = 0
 
         # A step's target is the next step's input.
         inputs, targets, mask = ids[:-1], ids[1:], codes[1:] & KIND_BITS

@@ -1,3 +1,4 @@
+import errno
 import os
 import random
 import threading
@@ -12,6 +13,7 @@ from rnnlm.corpus import cache as cache_module
 from rnnlm.corpus import counting, layout
 from rnnlm.corpus.tokens import tokenize
 from rnnlm.corpus.vocab import Vocabulary
+from rnnlm.errors import RnnlmError
 from rnnlm.reader import Reader
 
 INPUTS, TARGETS, KEEP, MASK = range(4)
@@ -208,3 +210,52 @@ def test_jobs_share_the_cache_and_clear_it(tokens_of, cache, tmp_path, monkeypat
         assert [tokens.tokens for tokens in results] == [40_000] * 4
     assert len(list(cache.iterdir())) <= 9
     assert counted(whole_pass(oldest, mode="stream", sequences=1, window=2), TARGETS).tolist() == [7, EOS]
+
+
+@pytest.mark.parametrize("damage", ["zeroed", "flipped", "empty", "another's"])
+def test_a_damaged_cache_is_made_again(tokens_of, cache, monkeypatch, damage):
+    monkeypatch.setattr(cache_module, "CACHED_FROM_BYTES", 0)
+    sentences = [[1, 2, 3]] * 100
+    expected = tokens_of(sentences).read(0, 400)
+    (path,) = cache.iterdir()
+    whole = path.read_bytes()
+    tokens_of([[4]])
+    (other,) = set(cache.iterdir()) - {path}
+    damaged = {"zeroed": bytes(512) + whole[512:], "flipped": b"\3" + whole[1:], "empty": b""}
+    path.write_bytes(damaged.get(damage, other.read_bytes()))
+    assert np.array_equal(tokens_of(sentences).read(0, 400), expected)
+    assert path.read_bytes() == whole
+
+
+def test_damage_while_in_use_is_an_error(tokens_of, cache, monkeypatch):
+    monkeypatch.setattr(cache_module, "CACHED_FROM_BYTES", 0)
+    tokens = tokens_of([[1, 2, 3]])
+    (path,) = cache.iterdir()
+    path.write_bytes(bytes(100))
+    with pytest.raises(RnnlmError, match="damaged while in use"):
+        whole_pass(tokens, mode="stream", sequences=1, window=4)
+
+
+@pytest.mark.parametrize("full_disks", [1, 2])
+def test_a_full_disk_does_not_stop_the_job(tokens_of, cache, monkeypatch, full_disks):
+    monkeypatch.setattr(cache_module, "CACHED_FROM_BYTES", 0)
+    monkeypatch.setattr("rnnlm.corpus.text._READ_BYTES", 64)
+    write, failures = os.pwrite, []
+
+    def write_little(descriptor, content, start):
+        if start > 1000 and len(failures) < full_disks:
+            failures.append(start)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, content[:100], start)
+
+    monkeypatch.setattr(os, "pwrite", write_little)
+    fields = whole_pass(tokens_of([[n] for n in range(900)]), mode="stream", sequences=1, window=50)
+    assert counted(fields, TARGETS)[::2].tolist() == [*range(900)]
+    assert len(failures) == full_disks and not list(cache.iterdir())
+
+
+def test_a_cache_that_cannot_be_made_does_not_stop_the_job(tokens_of, cache, monkeypatch):
+    monkeypatch.setattr(cache_module, "CACHED_FROM_BYTES", 0)
+    cache.parent.mkdir()
+    cache.write_text("in the way")
+    assert tokens_of([[1, 2]]).tokens == 3

@@ -4,6 +4,8 @@ import lzma
 import os
 import subprocess
 import sys
+import tarfile
+import zipfile
 
 import pytest
 
@@ -114,3 +116,20 @@ def test_standard_input_is_answered_line_by_line():
         for line, answer in (b"a\n", b"1\n"), (b"\n", b"0\n"), ("é b\r\n".encode(), b"3\n"):
             child.stdin.write(line)
             assert child.stdout.readline() == answer
+
+
+def test_other_kinds_of_file_are_named(tmp_path):
+    clean = saved(tmp_path, CLEAN)
+    with zipfile.ZipFile(tmp_path / "zip", "w") as archive:
+        archive.write(clean)
+    with tarfile.open(tmp_path / "tar", "w:gz") as archive:
+        archive.add(clean)
+    saved(tmp_path, b"mmap lm http://kheafield.com/code format version 5\n\0\0", "KenLM")
+    for kind in "zip", "tar", "KenLM":
+        with pytest.raises(InputError, match=f"is a {kind} .*where a text file is expected"):
+            sentences_of(tmp_path / kind)
+
+
+def test_lines_of_bytes_are_untouched(tmp_path):
+    path = saved(tmp_path, b" a\r\n\n\xff\xc3\xa9")
+    assert [line for lines in text.read_byte_lines(path) for line in lines] == [" a\r", "", "\udcffé"]

@@ -124,7 +124,14 @@ def test_cntk_classes_lose_their_empty_class(build):
 
 @pytest.mark.parametrize(
     "class_file",
-    ["c 1\na 0\nb 1\n", "1\n0\n1\n", "00\ta\t5\n01\tb\t3\n01\tc\t2\n", "0 1 a 0\n1 1 b 1\n2 1 c 1\n"],
+    [
+        "c 1\na 0\nb 1\n",
+        "c,1\na,0\nb,1\n",
+        '"c";1\n"a";0\n",";0\n"b";1\n',
+        "1\n0\n1\n",
+        "00\ta\t5\n01\tb\t3\n01\tc\t2\n",
+        "0 1 a 0\n1 1 b 1\n2 1 c 1\n",
+    ],
 )
 def test_class_files(build, class_file):
     vocabulary = build(classes=50, vocab="c\na\nb\n", class_file=class_file)
@@ -133,6 +140,8 @@ def test_class_files(build, class_file):
 
 
 def test_bad_class_files(build):
+    with pytest.raises(InputError, match="expected `word class`"):
+        build(classes=2, vocab="a\nb\n", class_file="a:1\nb:1\n")
     with pytest.raises(InputError, match="2 lines, but the vocabulary has 7"):
         build(classes=2, class_file="0\n1\n")
     with pytest.raises(InputError, match="gives a class to no word"):

@@ -18,13 +18,10 @@ from rnnlm.corpus.tokens import END_BIT, HUGE_LINE, KIND_BITS, Block
 BUFFER_BLOCKS = 64
 
 
-def contiguous_chunks(
-    blocks: list[Block], sequences: int, steps: int, first_step: int, rotation: int, multiple: int
+def stream_chunks(
+    blocks: list[Block], sequences: int, steps: int, first_step: int, rotation: int
 ) -> Iterator[np.ndarray]:
-    """Each sequence is one contiguous cut of the blocks, which form a circle that starts at `rotation`.
-
-    With a `multiple` above 1, the cuts are equal multiples of it, and the last takes what is left.
-    """
+    """Each sequence is one contiguous cut of the blocks, which form a circle that starts at `rotation`."""
     places = [0, *itertools.accumulate(block.stop - block.start for block in blocks)]
     total = places[-1]
 
@@ -39,11 +36,7 @@ def contiguous_chunks(
             row, place = row[size:], place + size
 
     shortest, longer_sequences = divmod(total, sequences)
-    if multiple > 1:
-        shortest, longer_sequences = ceil_div(total, sequences * multiple) * multiple, 0
-    cuts = [
-        min(total, sequence * shortest + min(sequence, longer_sequences)) for sequence in range(sequences + 1)
-    ]
+    cuts = [sequence * shortest + min(sequence, longer_sequences) for sequence in range(sequences + 1)]
     for step in range(first_step, cuts[1], steps):
         chunk = np.zeros((sequences, 1 + min(steps, cuts[1] - step)), np.int32)
         for row, (start, end) in zip(chunk, itertools.pairwise(cuts), strict=True):
