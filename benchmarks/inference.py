@@ -25,7 +25,7 @@ from peak import peak_flops
 from shapes import CASES, Case
 
 import rnnlm
-from rnnlm.config import ModelConfig
+from rnnlm.config.schema import ModelSettings
 from rnnlm.corpus.text import EOS, UNK, read_lines
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.formats.nbest import read_nbest
@@ -51,7 +51,7 @@ def save_model(case: Case, lines: list[str], path: Path) -> None:
     counted.update(f"<filler{number}>" for number in range(case.vocabulary))
     counts = {EOS: len(lines), UNK: 1} | dict(counted.most_common(case.vocabulary - 2))
     vocabulary = Vocabulary([*counts], [*counts.values()])
-    layers = layer_configs(ModelConfig(embedding=case.embedding, hidden=case.hidden, dropout=0, tied=False))
+    layers = layer_configs(ModelSettings(embedding=case.embedding, hidden=case.hidden, dropout=0, tied=False))
     graph = build_graph(layers, vocabulary)
     SavedModel(graph, vocabulary, "stream", "skip", initial_values(graph.tensors, seed=0)).save(path)
 

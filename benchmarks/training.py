@@ -47,37 +47,38 @@ def open_reader(case: Case, text: Path, window: int):
     )
 
 
-def build_learner(case: Case, backend):
-    from rnnlm.config import ModelConfig
+def build_train_step(case: Case, backend):
+    from rnnlm.config.schema import ModelSettings
     from rnnlm.model.graph import Graph, layer_configs
     from rnnlm.model.layer import Lexicon, Shape
     from rnnlm.model.parameters import Weights, initial_values
-    from rnnlm.training.learner import Learner
+    from rnnlm.trainer import TrainStep
     from rnnlm.training.optimizers import AdamW, Sgd
+    from rnnlm.training.state import TrainingState
 
     keys = {"cell": case.cell, "embedding": case.embedding, "hidden": case.hidden, "dropout": case.dropout}
-    model = ModelConfig(**keys, tied=case.awd, locked_dropout=case.awd, **(AWD if case.awd else {}))
+    model = ModelSettings(**keys, tied=case.awd, locked_dropout=case.awd, **(AWD if case.awd else {}))
     graph = Graph(layer_configs(model), Lexicon(np.ones(case.vocabulary)))
     weights = Weights(backend, graph.tensors)
     weights.upload(initial_values(graph.starting_tensors(0.05), seed=0))
     optimizer = (
         Sgd(weight_decay=AWD_WEIGHT_DECAY * case.awd) if case.optimizer == "sgd" else AdamW(weight_decay=0.01)
     )
-    return Learner(graph, weights, Shape(case.bptt, case.batch_size), optimizer, clip=CLIP)
+    return TrainStep(TrainingState(graph, weights, Shape(case.bptt, case.batch_size), optimizer, clip=CLIP))
 
 
 def prepare_rnnlm(case: Case, modes: list[str], device: str, text: Path) -> str:
     from rnnlm.backend import open_backend
 
     backend = open_backend(device, modes[0])
-    learner, reader = build_learner(case, backend), open_reader(case, text, case.bptt)
+    train_step, reader = build_train_step(case, backend), open_reader(case, text, case.bptt)
     batches = itertools.chain.from_iterable(reader.batches() for _ in itertools.count())
 
     def wait() -> None:
-        assert np.isfinite(learner.tally()[0])
+        assert np.isfinite(train_step.state.loss.mean_logprob())
 
     def step() -> None:
-        learner.step(next(batches), LRATES[case.optimizer])
+        train_step(next(batches), LRATES[case.optimizer])
 
     _keep(modes[0], lambda: step, wait)
     return f"rnnlm on {backend.description} in {backend.precision}"

@@ -14,6 +14,14 @@ from pathlib import Path
 from rnnlm.errors import InputError, RnnlmError
 
 PARTIAL_SUFFIX = ".partial"
+# The files of a run directory.
+BEST_MODEL, CHECKPOINT, METRICS, TEST_RESULT = (
+    "best.safetensors",
+    "checkpoint.safetensors",
+    "metrics.jsonl",
+    "test.json",
+)
+RUN_CONFIG, VOCABULARY, LOCK = "config.toml", "vocab.txt", ".lock"
 
 
 @contextmanager
@@ -38,17 +46,33 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def write_outputs(files: Mapping[Path, bytes], inputs: Sequence[Path]) -> None:
-    """Write the files that a command's --out names, but never over one of its inputs."""
+    """Write the files that a command's --out names, but never over an input, a model or a run's file."""
     for path in files:
-        if path.resolve() in (source.resolve() for source in inputs):
-            raise InputError(f"--out would overwrite the input {path}")
-        if path.exists() and not path.is_file():
-            raise InputError(f"--out: {path} is not a file")
-        if path.parent.is_file():
-            raise InputError(f"--out: {path.parent} is not a directory")
+        require_replaceable(path, inputs)
+        if path.exists() and path.resolve().suffix == ".safetensors":
+            raise InputError(f"--out would overwrite the model {path}")
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path.resolve(), content)
+
+
+def require_replaceable(path: Path, inputs: Sequence[Path]) -> None:
+    """Refuse an --out that names one of the command's inputs, or a file of a run."""
+    target = path.resolve()
+    if target in (source.resolve() for source in inputs):
+        raise InputError(f"--out would overwrite the input {path}")
+    has_runs_name = target.suffix == ".safetensors" or target.name in (
+        METRICS,
+        TEST_RESULT,
+        RUN_CONFIG,
+        VOCABULARY,
+    )
+    if has_runs_name and any(target.with_name(name).exists() for name in (LOCK, CHECKPOINT, METRICS)):
+        raise InputError(f"--out: {path} belongs to the run in {target.parent}: choose another name")
+    if path.exists() and not path.is_file():
+        raise InputError(f"--out: {path} is not a file")
+    if path.parent.is_file():
+        raise InputError(f"--out: {path.parent} is not a directory")
 
 
 def _sync(path: Path) -> None:

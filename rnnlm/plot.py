@@ -10,8 +10,7 @@ import numpy as np
 
 from rnnlm.corpus.text import read_lines
 from rnnlm.errors import InputError, import_extra
-from rnnlm.files import write_outputs
-from rnnlm.training.run_directory import METRICS
+from rnnlm.files import METRICS, write_outputs
 
 FORMATS = (".png", ".svg", ".pdf")
 # A run that diverged leaves the picture at the top, rather than flattening the others.

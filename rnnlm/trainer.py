@@ -1,25 +1,24 @@
-"""The training loop."""
+"""Training: truncated back-propagation through time, with the rate halved when validation stalls.
 
-import logging
+This file is the algorithm, and the only one that advances a run's `Progress`. What a batch job needs besides
+(checkpoints, signals, workers, the log) is in training/, and only reads it.
+"""
+
 import math
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
 from time import perf_counter
 
-from rnnlm.backend import open_backend
-from rnnlm.config.data_files import data_path
+from rnnlm.backend.program import Array, Timings
 from rnnlm.config.schema import Config
 from rnnlm.errors import RnnlmError
 from rnnlm.evaluation.perplexity import perplexity
-from rnnlm.evaluation.validation import score_test_text
-from rnnlm.model.file import SavedModel
-from rnnlm.reader import Batch
+from rnnlm.reader import Batch, Reader
+from rnnlm.training import schedule
+from rnnlm.training.log import TrainingLog
 from rnnlm.training.progress import EpochResult
-from rnnlm.training.reporter import log_epoch_time, log_profile
-from rnnlm.training.run import Run, open_run
-from rnnlm.training.schedule import epoch_rates, is_averaging, is_finished, warm_up
-
-logger = logging.getLogger("rnnlm")
+from rnnlm.training.setup import Run, open_run
+from rnnlm.training.state import TrainingState
 
 
 def train(
@@ -28,93 +27,141 @@ def train(
     """Train, or continue the run in `config.out`. `on_epoch` gets the epochs already done, too."""
     started = perf_counter()
     with open_run(config, profile) as run:
-        history = run.progress.history
-        announce = on_epoch if on_epoch and run.workers.leads else lambda result: None
-        with run.stop.deferred(), closing(run.texts.training_batches(run.progress)) as batches:
-            for result in history:
-                announce(result)
-            while not is_finished(config.train, history):
-                run.keeper.stop_if_asked()
-                result = _run_epoch(run, batches)
-                run.progress.close_epoch(result)
-                run.learner.reset_tally()
-                run.keeper.end_epoch()
-                announce(result)
-                log_epoch_time(result)
-            run.keeper.save_and_wait()
-        best = min(history, key=lambda result: result.val_ppl)
-        logger.info(f"Best validation perplexity: {best.val_ppl:f}, in epoch {best.epoch}")
-        if run.workers.leads:
-            _test(run)
-        epoch_seconds = sum(result.seconds for result in history)
-        logger.info(f"Total time: {perf_counter() - started:.2f} s; all epochs: {epoch_seconds:.2f} s")
-        if profile:
-            log_profile(run.learner.seconds())
-    return history
+        settings, progress = run.config.train, run.progress
+        run.state.verify(TrainStep)
+        step = TrainStep(run.state, run.workers.gradient_sum(run.backend))
+        run.load_weights()
+        log = TrainingLog(
+            settings, progress, run.epoch_tokens, step.seconds, on_epoch if run.workers.leads else None
+        )
+
+        with run.checkpointer, closing(_batches(run)) as batches:
+            log.reprint_epochs()
+            while not schedule.is_finished(settings, progress.history):
+                result = _epoch(run, step, batches, log)
+                progress.history.append(result)
+                progress.tokens, progress.train_seconds = 0, 0.0
+                run.state.loss.reset()
+                run.checkpointer.end_epoch()
+                log.end_epoch(result)
+
+        log.best_epoch()
+        run.test_best_model()
+        log.end_run(perf_counter() - started, profile)
+    return progress.history
 
 
-def _run_epoch(run: Run, batches: Iterator[Batch]) -> EpochResult:
-    train, progress, learner = run.config.train, run.progress, run.learner
-    workers, keeper, reporter = run.workers, run.keeper, run.reporter
-    rate_at = epoch_rates(train, progress.history, run.epoch_tokens)
-    averaging = is_averaging(train, progress.history)
-    if averaging and not learner.averaged_steps:
-        logger.info(f"Averaging the weights from epoch {progress.epoch} on")
+class TrainStep:
+    """One step on one batch.
 
-    with reporter.training_pass():
+    The calls in `__init__` compute nothing. They record the step's kernels, which `__call__` then replays
+    with no Python between them.
+    """
+
+    def __init__(self, state: TrainingState, sum_over_workers: Callable[[Array], None] | None = None) -> None:
+        self.state, self._sum_over_workers = state, sum_over_workers
+        network, optimizer, backend = state.network, state.optimizer, state.backend
+        with backend.record() as self._program:
+            optimizer.catch_up()
+            network.forward()
+            state.loss.accumulate()
+            network.backward()
+            # Workers add up their gradients at this point, so for them the rest is a second program.
+            with backend.record() if sum_over_workers else nullcontext() as self._rest:
+                optimizer.clip()
+                optimizer.update()
+
+    def __call__(self, batch: Batch, lrate: float, average_share: float = 0.0) -> None:
+        """On a GPU this returns before the work is done."""
+        options = self.state.load(batch, lrate, average_share)
+        self._program.run(*options)
+        if self._sum_over_workers and self._rest:
+            for block in self.state.optimizer.gradients.blocks():
+                self._sum_over_workers(block)
+            self._rest.run()
+
+    def seconds(self) -> Timings:
+        return self._program.seconds() | (self._rest.seconds() if self._rest else {})
+
+
+def _batches(run: Run) -> Generator[Batch, None, None]:
+    """Pass after pass over the training text, each with a fresh reader, from where the run has got to."""
+    settings, progress = run.config.train, run.progress
+    while True:
+        seed = run.config.seed, progress.pass_number
+        reader = Reader(
+            run.datasets.train,
+            run.vocabulary,
+            mode=run.config.data.mode,
+            sequences=settings.batch_size,
+            window=settings.bptt,
+            shuffle_seed=seed if settings.shuffle else None,
+            training_seed=seed,
+            reset_rate=settings.reset_rate,
+        )
+        with closing(reader.batches(progress.pass_batches)) as batches:
+            for batch in batches:
+                progress.pass_batches += 1
+                yield batch
+        progress.pass_number, progress.pass_batches = progress.pass_number + 1, 0
+
+
+def _epoch(run: Run, step: TrainStep, batches: Iterator[Batch], log: TrainingLog) -> EpochResult:
+    """Train on an epoch's tokens, and validate."""
+    settings, progress, optimizer = run.config.train, run.progress, run.state.optimizer
+    # Under `halve`, this is train.lrate halved once for each epoch that did not beat the best before it.
+    lrate_at = schedule.epoch_rates(settings, progress.history, run.epoch_tokens)
+    average_share = schedule.average_share(settings, progress.history)
+    run.checkpointer.stop_if_asked()
+    started = perf_counter() - progress.train_seconds
+
+    with log.training():
         while progress.tokens < run.epoch_tokens:
-            batch = reporter.read(batches)
-            learner.step(batch, rate_at(progress.tokens) * warm_up(train, learner.steps), averaging)
+            with log.reading:
+                batch = next(batches)
+            step(
+                batch, lrate_at(progress.tokens) * schedule.warm_up(settings, optimizer.steps), average_share
+            )
             progress.tokens += batch.tokens
-            # A step does not wait for the device, but a tally does, so it is seldom taken.
-            if workers.any(keeper.is_due() or reporter.is_due()):
-                reporter.report(*_tally(run))
-                keeper.look()
-        train_ppl = perplexity(*_tally(run))
+            progress.train_seconds = perf_counter() - started
+            # Reading the loss waits for the device, so it is seldom done.
+            if run.workers.any(log.is_due() or run.checkpointer.is_due()):
+                log.report(_training_logprob(run))
+                run.checkpointer.poll()
+        train_ppl = perplexity(_training_logprob(run), 1)
+        progress.train_seconds = perf_counter() - started
 
+    validation = run.validator.validate(optimizer.current_weights(), run.checkpointer.stop_if_asked)
     # Every worker takes the leader's figure, so that none can follow another schedule.
-    validation = workers.gather(run.validator.validate(learner.current_model(), keeper.stop_if_asked))[0]
+    validation = run.workers.gather(validation)[0]
     _require_finite(run, validation.logprob)
     return EpochResult(
         epoch=progress.epoch,
-        lrate=rate_at(0),
+        lrate=lrate_at(0),
         train_ppl=train_ppl,
         val_ppl=validation.ppl,
         train_tokens=progress.tokens,
         val_tokens=validation.tokens,
         train_seconds=progress.train_seconds,
-        seconds=reporter.epoch_seconds(),
+        seconds=perf_counter() - started,
+        val_ppl_word=validation.ppl_word,
+        val_bits_per_character=validation.bits_per_character,
     )
 
 
-def _tally(run: Run) -> tuple[float, int]:
-    """The epoch's log probability so far, over all workers, and the tokens that it covers."""
-    own_logprob, tokens = run.learner.tally()
-    logprob = sum(run.workers.gather(own_logprob))
+def _training_logprob(run: Run) -> float:
+    """For each token of the epoch so far, over all workers."""
+    logprob = sum(run.workers.gather(run.state.loss.mean_logprob()))
     _require_finite(run, logprob)
-    return logprob, tokens
+    return logprob
 
 
 def _require_finite(run: Run, logprob: float) -> None:
     if not math.isfinite(logprob):
-        train = run.config.train
-        clipping = f"train.clip (now {train.clip:g})" if train.clip else "set train.clip"
+        settings = run.config.train
+        clipping = f"train.clip (now {settings.clip:g})" if settings.clip else "set train.clip"
         kept = f". The best model so far is intact in {run.config.out}" if run.progress.history else ""
         raise RnnlmError(
             f"training diverged in epoch {run.progress.epoch}, as the loss is not finite: "
-            f"lower train.lrate (now {train.lrate:g}) or {clipping}, in a new run{kept}"
+            f"lower train.lrate (now {settings.lrate:g}) or {clipping}, in a new run{kept}"
         )
-
-
-def _test(run: Run) -> None:
-    """Score data.test with the best model, as `rnnlm eval` does."""
-    config = run.config
-    if run.texts.test is None or config.data.test is None:
-        return
-    backend = run.learner.backend
-    if backend.precision != "float32":
-        backend = open_backend(run.device, "float32", config.threads)
-    name = str(data_path(config, config.data.test))
-    result = score_test_text(SavedModel.read(run.directory.path), backend, run.texts.test, name)
-    run.directory.save_test_result(result)
-    logger.info(f"Test perplexity: {result.ppl:f}")

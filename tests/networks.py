@@ -3,12 +3,13 @@
 import numpy as np
 from msgspec import convert
 
-from rnnlm.config import ModelConfig
+from rnnlm.config.schema import ModelSettings
 from rnnlm.model.graph import Graph, layer_configs
 from rnnlm.model.layer import Lexicon
 from rnnlm.model.parameters import Weights, initial_values
 from rnnlm.reader import Batch
-from rnnlm.training.learner import Learner
+from rnnlm.trainer import TrainStep
+from rnnlm.training.state import TrainingState
 
 
 def layer(name, kind, *inputs, **keys):
@@ -42,7 +43,9 @@ MODELS = {
 
 def make_graph(model, words=23):
     starts = np.array([0, 1, 3, words // 2, words], np.int32)
-    return Graph(layer_configs(convert(model, ModelConfig)), Lexicon(1000 / np.arange(1, words + 1), starts))
+    return Graph(
+        layer_configs(convert(model, ModelSettings)), Lexicon(1000 / np.arange(1, words + 1), starts)
+    )
 
 
 def make_weights(backend, graph, spread=0.5):
@@ -59,14 +62,20 @@ def make_batch(shape, words, seed=0):
     return Batch(*fields)
 
 
+def make_step(graph, weights, shape, rule, **settings):
+    return TrainStep(TrainingState(graph, weights, shape, rule, **settings))
+
+
 def train_briefly(backend, graph, shape, optimizer, lrate, steps=2, spread=0.5, clip=0.25):
     """Everything that a few steps change, as the change."""
-    weights = make_weights(backend, graph, spread)
-    learner = Learner(graph, weights, shape, optimizer, clip=clip, averaging=True)
-    before = learner.snapshot()
-    for step in range(steps):
-        learner.step(make_batch(shape, graph.output.size, step), lrate, averaging=True)
-    return {name: value - before[name] for name, value in learner.snapshot().items()}
+    step = make_step(graph, make_weights(backend, graph, spread), shape, optimizer, clip=clip, averaging=True)
+    before = step.state.snapshot()
+    for number in range(steps):
+        step(make_batch(shape, graph.output.size, number), lrate, 1.0)
+    step.state.optimizer.catch_up_all()
+    after = step.state.snapshot()
+    after["logprob"] += after.pop("correction")
+    return {name: value - before[name] for name, value in after.items()}
 
 
 def assert_close(actual, expected, tolerance):

@@ -27,11 +27,13 @@ epochs = 3
 batch_size = 5
 bptt = 8
 lrate = 0.02
+warmup_steps = 0
+weight_decay = 0.1
 [data]
 train = "train.txt"
 valid = "valid.txt"
 """
-MODEL = "[model]\nembedding = 16\nhidden = [16]\ndropout = 0.1\n"
+MODEL = "[model]\nembedding = 16\nhidden = [16]\ndropout = 0.1\nlayer_norm = false\n"
 
 
 def generate_text(sentences, seed, words=30):

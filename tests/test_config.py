@@ -1,16 +1,17 @@
+import itertools
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from rnnlm.config import parse as config_file
+from rnnlm.config import defaults, parse, record
 from rnnlm.config.data_files import data_path, require_data, training_files
-from rnnlm.config.parse import (
-    config_to_toml,
-    load_config,
-    recipe_names,
-)
+from rnnlm.config.defaults import TextSize
+from rnnlm.config.keys import config_values
+from rnnlm.config.parse import load_config, recipe_names
+from rnnlm.config.record import Record
+from rnnlm.config.resolve import resolve_continued_run, resolve_new_run
 from rnnlm.errors import InputError
 
 MINIMAL = '[data]\ntrain = "train.txt"\nvalid = "valid.txt"\n'
@@ -38,10 +39,11 @@ def load(tmp_path):
     return run
 
 
-def start_run(config):
-    Path(config.out).mkdir(parents=True, exist_ok=True)
-    Path(config.out, "config.toml").write_text(config_to_toml(config))
-    return Path(config.out, "config.toml")
+PTB = TextSize(929_589, 73_760, 10_000, "word")
+
+
+def resolved(config, text=PTB):
+    return resolve_new_run(config, text, {}, {})
 
 
 def test_paths_follow_the_file_or_the_current_directory(load, tmp_path):
@@ -109,36 +111,85 @@ def test_other_encodings_and_missing_files(tmp_path):
 @pytest.mark.parametrize("text", [MINIMAL, MINIMAL + "[model]\ninit_range = 0.1\n" + LAYERS])
 def test_a_run_config_reloads_and_moves(load, tmp_path, text):
     config = load("data.dir=$${A}[1]*", "data.train=['$$${B}', '$c']", "out=$${run}", text=text)
-    path = start_run(config)
-    assert load_config(path) == load_config(config.out) == config
-    assert config_to_toml(load_config(path)) == path.read_text()
+    started, path = resolved(config), Path(config.out, "config.toml")
+    path.parent.mkdir()
+    path.write_text(started.to_toml())
+    assert load_config(path) == load_config(config.out)
+    assert resolved(load_config(path), TextSize(50, 5, 9, "word")).config() == started.config()
+    assert resolve_continued_run(load_config(path), PTB, Record.read(path)).to_toml() == path.read_text()
     path.parent.rename(tmp_path / "moved")
     moved = load_config(tmp_path / "moved/config.toml")
     assert (moved.out, moved.data) == (str(tmp_path / "moved"), config.data)
 
 
-def test_defaults_follow_optimiser_and_cell(load):
-    for overrides, text, kind in [
-        ([], MINIMAL, ("adamw", "gated")),
-        (["train.optimizer=sgd"], MINIMAL, ("sgd", "gated")),
-        (["train.optimizer=sgd", "model.cell=relu"], MINIMAL, ("sgd", "elman")),
-        (["train.optimizer=sgd"], MINIMAL + LAYERS, ("sgd", "elman")),
+def test_parsing_fills_in_no_model_or_training_key(load):
+    assert {key for key in config_values(load("train.clip=2")) if key.startswith(("model", "train"))} == {
+        "train.clip"
+    }
+
+
+def test_sgd_has_fixed_defaults_that_follow_the_cell(load):
+    for overrides, text, lrate in [
+        ([], MINIMAL, 20),
+        (["model.cell=relu"], MINIMAL, 2),
+        ([], MINIMAL + LAYERS, 2),
     ]:
-        train = load(*overrides, text=text).train
-        assert (train.lrate, train.clip, train.weight_decay) == config_file.OPTIMIZER_DEFAULTS[kind]
+        config = load("train.optimizer=sgd", *overrides, text=text)
+        small, large = (
+            resolved(config, TextSize(size, 1000, 90_000, "word")).config() for size in (10**4, 10**9)
+        )
+        assert small == large
+        train = small.train
+        assert (train.lrate, train.clip, train.weight_decay, train.epochs, train.batch_size) == (
+            lrate,
+            0.25,
+            0,
+            15,
+            32,
+        )
+        assert (small.model.output, train.average_share, train.patience) == ("softmax", 0, None)
+
+
+@pytest.mark.parametrize("unit", ["word", "char", "byte", "sentencepiece"])
+def test_defaults_follow_the_text(load, unit):
+    sizes = [3, 500, 10**4, 10**6, 10**7, 10**8, 10**9, 10**11]
+    configs = [resolved(load(), TextSize(size, 1000, min(size, 500_000), unit)).config() for size in sizes]
+    for smaller, larger in itertools.pairwise(configs):
+        assert (
+            smaller.model.hidden <= larger.model.hidden
+            and smaller.train.batch_size <= larger.train.batch_size
+        )
+    assert [configs[0].model.output, configs[-1].model.output] == ["softmax", "sampled"]
+    assert configs[0].train.epoch_words is None and configs[-1].train.epoch_words < 10**8
+    assert {config.train.schedule for config in configs} == {"halve"}
+
+
+@pytest.mark.parametrize("key", ["epochs=3", "patience=3", "average_after=3", "schedule=decay"])
+def test_keys_that_count_epochs_count_passes(load, key):
+    train = resolved(load(f"train.{key}"), TextSize(10**9, 1000, 10**5, "word")).config().train
+    assert train.epoch_words is None
+    assert key != "epochs=3" or (train.epochs, train.patience) == (3, None)
 
 
 def test_a_run_keeps_the_defaults_it_started_with(load, monkeypatch):
-    started = load("train.clip=7", "train.patience=3")
-    start_run(started)
-    monkeypatch.setitem(config_file.OPTIMIZER_DEFAULTS, ("adamw", "gated"), (0.123, 4.0, 0.0))
-    for _ in range(2):
-        continued = load("train.clip=7", "train.patience=3")
-        assert continued == started
-        start_run(continued)
-    assert (load().train.lrate, load().train.clip, load().train.patience) == (started.train.lrate, 4.0, None)
-    assert load("out=fresh").train.lrate == 0.123
-    assert load("train.optimizer=sgd").train.lrate == config_file.OPTIMIZER_DEFAULTS["sgd", "gated"][0]
+    started = resolved(load("train.clip=7", "train.max_seconds=5"))
+    monkeypatch.setattr(defaults, "_WORD_RECIPES", defaults._CHARACTER_RECIPES)
+    assert resolved(load()).values["model.embedding"] != started.values["model.embedding"]
+    continued = resolve_continued_run(load("train.clip=7"), PTB, started)
+    assert continued.values == started.values | {"train.max_seconds": None}
+    with pytest.raises(InputError, match=r"train\.clip has changed from 7.0 to 0.5"):
+        resolve_continued_run(load(), PTB, continued)
+    extended = resolve_continued_run(load("train.clip=7", "train.epochs=99"), PTB, continued)
+    assert (started.values["train.patience"], extended.values["train.patience"]) == (2, None)
+
+
+def test_a_stored_run_outlives_new_renamed_and_removed_keys(load, monkeypatch):
+    started = resolved(load("train.clip=7"))
+    stored = started.values | {"train.max_norm": 7, "train.gone": True}
+    del stored["train.clip"], stored["train.shuffle"]
+    monkeypatch.setitem(record.RENAMED_KEYS, "train.max_norm", "train.clip")
+    before = Record.from_stored(stored, list(started.defaulted - {"train.shuffle"}), {})
+    assert resolve_continued_run(load("train.clip=7"), PTB, before).config() == started.config()
 
 
 def test_training_files(load, tmp_path):
@@ -155,7 +206,7 @@ def test_training_files(load, tmp_path):
 
 
 def test_recipes_are_relative_to_the_current_directory(tmp_path, monkeypatch):
-    monkeypatch.setattr(config_file, "RECIPES", tmp_path)
+    monkeypatch.setattr(parse, "RECIPES", tmp_path)
     (tmp_path / "ptb-x.toml").write_text(
         '[data]\ndir="data/ptb"\ntrain="ptb.train.txt"\nvalid="ptb.valid.txt"'
     )

@@ -7,7 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from networks import MODELS, SMALL, assert_close, make_batch, make_graph, make_weights, train_briefly
+from networks import (
+    MODELS,
+    SMALL,
+    assert_close,
+    make_batch,
+    make_graph,
+    make_step,
+    make_weights,
+    train_briefly,
+)
 
 from rnnlm.backend import cuda, open_backend
 from rnnlm.backend.cuda import source
@@ -19,12 +28,12 @@ from rnnlm.errors import InputError, RnnlmError
 from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.layer import Shape
 from rnnlm.model.parameters import Weights
-from rnnlm.training.learner import Learner
+from rnnlm.trainer import TrainStep
 from rnnlm.training.optimizers import AdamW, Sgd
 
 
-def persistent_launches(learner):
-    return sum(launch.name.startswith("recur") for launch in learner._program.launches)
+def persistent_launches(step):
+    return sum(launch.name.startswith("recur") for launch in step._program.launches)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +56,7 @@ def test_persistent_kernels_under_each_kind_of_plan(driver, cell, size, sequence
 
     backend.plans, shape = forced, Shape(5, sequences)
     assert (
-        persistent_launches(Learner(graph, make_weights(backend, graph), shape, Sgd()))
+        persistent_launches(make_step(graph, make_weights(backend, graph), shape, Sgd()))
         == 2 * keys["launches"]
     )
     tuned, plain = (
@@ -59,7 +68,7 @@ def test_persistent_kernels_under_each_kind_of_plan(driver, cell, size, sequence
 def test_a_card_too_small_for_any_plan_goes_step_by_step(emulated):
     emulated.resident_blocks = lambda kernel: 0
     backend, graph, shape = CudaBackend(emulated), make_graph(MODELS["gru"]), Shape(4, 3)
-    assert persistent_launches(Learner(graph, make_weights(backend, graph), shape, Sgd())) == 0
+    assert persistent_launches(make_step(graph, make_weights(backend, graph), shape, Sgd())) == 0
     assert_close(*(train_briefly(b, graph, shape, Sgd(), 1.0) for b in (backend, Backend("bfloat16"))), 3e-2)
 
 
@@ -99,9 +108,9 @@ def test_a_model_scores_the_same_on_either_device(gpu, name):
 
 def test_profiling_times_each_operation(gpu):
     graph, shape = make_graph(MODELS["lstm"]), Shape(4, 3)
-    learner = Learner(graph, make_weights(CudaBackend(gpu, profile=True), graph), shape, Sgd())
-    learner.step(make_batch(shape, 23), 1.0)
-    assert learner.seconds()["output", "softmax"] > 0
+    step = make_step(graph, make_weights(CudaBackend(gpu, profile=True), graph), shape, Sgd())
+    step(make_batch(shape, 23), 1.0)
+    assert step.seconds()["output", "softmax"] > 0
 
 
 def test_every_kernel_compiles_with_nvrtc(emulated):
@@ -114,9 +123,9 @@ def test_every_kernel_compiles_with_nvrtc(emulated):
         (75, "float32", [MODELS["gru"]]),
     ):
         emulated.capability, emulated.kernels = capability, set()
-        for graph in map(make_graph, models):
+        for graph in map(make_graph, make_step, models):
             weights = Weights(CudaBackend(emulated, precision), graph.tensors)
-            Learner(
+            make_step(
                 graph,
                 weights,
                 Shape(3, 20),
@@ -149,15 +158,15 @@ def test_every_kernel_compiles_with_nvrtc(emulated):
 def test_a_wrong_kernel_is_caught_on_first_use(driver, optimizer, monkeypatch):
     backend, graph = CudaBackend(driver), make_graph(MODELS["lstm"])
     monkeypatch.setattr(driver, "fingerprint", np.random.default_rng().bytes(16))
-    learner = Learner(graph, make_weights(backend, graph), Shape(4, 3), optimizer, clip=0.25)
+    step = make_step(graph, make_weights(backend, graph), Shape(4, 3), optimizer, clip=0.25)
     right = source.read
     with monkeypatch.context() as broken:
         broken.setattr(
             source, "read", lambda file: right(file).replace("return tanhf(x)", "return tanhf(1.2f * x)")
         )
         with pytest.raises(RnnlmError, match="disagree with plain CuPy"):
-            learner.verify()
-    learner.verify()
+            step.state.verify(TrainStep)
+    step.state.verify(TrainStep)
 
 
 def test_an_old_card_is_refused_bfloat16(emulated):

@@ -3,17 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from networks import MODELS, SMALL, make_batch, make_graph, make_weights
+from networks import MODELS, SMALL, make_batch, make_graph, make_step, make_weights
 from torch import nn
 
 from rnnlm.backend.plain import Backend
 from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.network import Network
-from rnnlm.model.outputs.sampled import EXACT
 from rnnlm.model.parameters import Gradients
 from rnnlm.reader import Batch
-from rnnlm.training.learner import Learner
 from rnnlm.training.optimizers import AdamW, Sgd
 
 SHAPE, WORDS = Shape(5, 3), 23
@@ -66,7 +64,7 @@ def test_gradients_match_finite_differences(name, logits_per_chunk):
         weights.upload(tensors)
         for name, state in states.items():
             network.context.state[name][...] = state
-        program.run(EXACT)
+        program.run()
         sampling = graph.output.config.type == "sampled"
         logprob = sampled_logprob(network, tensors, batch) if sampling else network.context.logprob
         return -np.mean(logprob.ravel() * batch.mask.ravel()) + penalties(network, batch)
@@ -135,23 +133,27 @@ def test_training_matches_pytorch(cell, optimizer, clip):
     graph = make_graph(SMALL | {"cell": cell})
     weights = make_weights(Backend("float64"), graph)
     model = TorchModel(cell, weights.download())
-    learner = Learner(graph, weights, SHAPE, OPTIMIZERS[optimizer][0], clip=clip)
+    train_step = make_step(graph, weights, SHAPE, OPTIMIZERS[optimizer][0], clip=clip)
     theirs = OPTIMIZERS[optimizer][1](*([w for w in model.tensors.values() if w.ndim == n] for n in (2, 1)))
+    # A row that catches up on the steps that it missed treats AdamW's epsilon a little differently.
+    tolerance = 1e-5 if optimizer == "adamw" else 1e-10
     for step in range(3):
         batch = make_batch(SHAPE, WORDS, step)
         theirs.zero_grad()
         loss = model(batch)
         loss.backward()
-        learner.reset_tally()
-        learner.step(batch, 0.1)
-        assert -learner.tally()[0] / SHAPE.rows == pytest.approx(loss.item(), rel=1e-10)
-        for name, gradient in learner.gradients.download().items():
-            if name not in learner.gradients.table_rows:
-                np.testing.assert_allclose(gradient, model.tensors[name].grad, atol=1e-10, err_msg=name)
+        train_step.state.loss.reset()
+        train_step(batch, 0.1)
+        assert -train_step.state.loss.mean_logprob() * batch.tokens / SHAPE.rows == pytest.approx(
+            loss.item(), rel=tolerance
+        )
+        for name, gradient in train_step.state.optimizer.gradients.download().items():
+            np.testing.assert_allclose(gradient, model.tensors[name].grad, atol=tolerance, err_msg=name)
         nn.utils.clip_grad_norm_(model.tensors.values(), clip or np.inf)
         theirs.step()
+    train_step.state.optimizer.catch_up_all()
     for name, weight in weights.download().items():
-        np.testing.assert_allclose(weight, model.tensors[name].detach(), atol=1e-8, err_msg=name)
+        np.testing.assert_allclose(weight, model.tensors[name].detach(), atol=100 * tolerance, err_msg=name)
 
 
 @pytest.mark.parametrize("name", MODELS)

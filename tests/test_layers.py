@@ -2,18 +2,15 @@
 
 import numpy as np
 import pytest
-from msgspec import convert
 from networks import MODELS, SMALL, layer, make_batch, make_graph, make_weights
 
 from rnnlm.backend.plain import Backend
-from rnnlm.config import Config
 from rnnlm.errors import InputError
 from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.network import Network
 from rnnlm.model.parameters import initial_values
-from rnnlm.training.materials import Blueprint
 
 EMBEDDING, OUTPUT = layer("e", "embedding", "words", size=4), layer("out", "softmax", "x")
 
@@ -140,14 +137,3 @@ def test_samples_estimate_the_normaliser_without_bias(samples):
         output.draw(fed, 1, step)
         np.add.at(weight, fed["samples"][:, 0], np.exp(fed["corrections"][:, 0]) / 4000)
     np.testing.assert_array_less(abs(weight - 1), 1e-6 + 4 / np.sqrt(4000 * output.chances))
-
-
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
-def test_only_adamw_starts_from_the_unigram_model(optimizer):
-    graph = make_graph(SMALL)
-    config = convert(
-        {"out": ".", "data": {"train": "", "valid": ""}, "train": {"optimizer": optimizer}}, Config
-    )
-    bias = Blueprint(None, graph).starting_weights(config)["output.bias"]
-    counts = graph.output.lexicon.counts
-    np.testing.assert_allclose(bias, np.log(counts / counts.sum()) * (optimizer == "adamw"), rtol=1e-6)

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import rnnlm
+from rnnlm.config.defaults import TextSize
 from rnnlm.config.parse import load_config, recipe_names
+from rnnlm.config.resolve import resolve_new_run
 from rnnlm.model.graph import Graph, layer_configs
 from rnnlm.model.layer import Lexicon
 
@@ -21,8 +23,8 @@ ORDER = [
     "plot",
     "trainer",
     "decoding",
-    "evaluation",
     "training",
+    "evaluation",
     "formats",
     "model",
     "reader",
@@ -63,7 +65,8 @@ PARAMETERS = {"ptb-small": 4.7, "ptb-medium": 19.8, "ptb-large": 66.0, "ptb-awd"
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_a_recipe_builds(name):
-    config = load_config(name)
+    config = resolve_new_run(load_config(name), TextSize(929_589, 73_760, 10_000, "word"), {}, {}).config()
+    assert config == resolve_new_run(load_config(name), TextSize(10**7, 9, 10_000, "word"), {}, {}).config()
     graph = Graph(layer_configs(config.model), Lexicon(np.ones(10_000), np.arange(0, 10_001, 200)))
     assert config.data.train == "ptb.train.txt"
     if name in PARAMETERS:

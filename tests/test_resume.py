@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from runs import ENDLESS, Project, epoch_lines, generate_text, run, started, wait_until
 
-from rnnlm.config import parse as config_file
+from rnnlm.config import resolve
 from rnnlm.config.parse import load_config
 from rnnlm.errors import InputError, RnnlmError, Stopped
 from rnnlm.evaluation.evaluator import Evaluator
@@ -45,7 +45,7 @@ def test_stopping_after_every_step_changes_nothing(project, keys):
             project.train("broken", *keys, "train.max_seconds=1e-9", on_epoch=announced.append)
         except Stopped:
             stops += 1
-    assert stops >= project.checkpoint("unbroken").arrays["counts"][0] >= 9
+    assert stops >= project.checkpoint("unbroken").arrays["steps"][0] >= 9
     assert project.checkpoint("broken").progress.pass_number > 1
     project.assert_same_run("broken", "unbroken")
 
@@ -129,7 +129,9 @@ def test_what_may_change(project, monkeypatch):
     project.train("run", "train.epochs=1")
     (project.path / "run").rename(project.path / "moved")
     (project.path / "train.txt").rename(project.path / "renamed.txt")
-    monkeypatch.setitem(config_file.OPTIMIZER_DEFAULTS, ("adamw", "gated"), (1.0, 1e-3, 0.9))
+    monkeypatch.setattr(
+        resolve, "choose_defaults", lambda *_: {"train.clip": 1e-3, "train.average_share": 0.7}
+    )
     free = (
         "data.train=renamed.txt",
         "train.log_words=7",
@@ -152,7 +154,7 @@ def test_a_run_continues_exactly_in_int16_and_may_change_its_precision(project):
 
 
 def test_what_may_not_change(project):
-    (project.path / "words").write_text("w1\nw2\nw3\n")
+    (project.path / "words").write_text("".join(f"w{number}\n" for number in range(20)))
     keys = "data.vocab=words", "train.schedule=linear", "train.epochs=2"
     project.train("run", *keys)
     before = project.files("run")
@@ -179,7 +181,9 @@ def test_a_bad_checkpoint_is_named_and_left_alone(project):
     project.train("run", "train.epochs=1")
     path = project.path / "run/checkpoint.safetensors"
     whole = path.read_bytes()
-    write_tensors(path, Header(kind="checkpoint", version=FORMAT_VERSION + 1), {})
+    write_tensors(
+        path, Header(kind="checkpoint", version=FORMAT_VERSION + 1), project.checkpoint("run").vocabulary, {}
+    )
     newer, model = path.read_bytes(), project.files("run")["best.safetensors"]
     for content, reason in (
         (whole[:-9], "cut short"),

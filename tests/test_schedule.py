@@ -1,8 +1,8 @@
 import pytest
 
-from rnnlm.config import TrainConfig
+from rnnlm.config.schema import TrainSettings
 from rnnlm.training.progress import EpochResult
-from rnnlm.training.schedule import epoch_rates, is_averaging, is_finished, warm_up
+from rnnlm.training.schedule import average_share, epoch_rates, is_finished, warm_up
 
 
 def histories(*perplexities):
@@ -16,28 +16,28 @@ def starting_rates(train, *perplexities):
 
 
 def test_halve_compares_with_the_best_and_not_the_last():
-    assert starting_rates(TrainConfig(lrate=8), 9, 9, 12, 10, 8) == [8, 8, 4, 2, 1, 1]
+    assert starting_rates(TrainSettings(lrate=8), 9, 9, 12, 10, 8) == [8, 8, 4, 2, 1, 1]
 
 
 def test_decay_is_zarembas():
-    train = TrainConfig(lrate=20, schedule="decay", decay=0.5, decay_after=4)
+    train = TrainSettings(lrate=20, schedule="decay", decay=0.5, decay_after=4)
     assert starting_rates(train, 1, 2, 3, 4, 5) == [20, 20, 20, 20, 10, 5]
 
 
 def test_constant_ignores_validation():
-    assert starting_rates(TrainConfig(lrate=3, schedule="constant"), 1, 2) == [3, 3, 3]
+    assert starting_rates(TrainSettings(lrate=3, schedule="constant"), 1, 2) == [3, 3, 3]
 
 
 def test_linear_falls_to_zero_within_epochs():
-    train = TrainConfig(lrate=2, schedule="linear", epochs=4, decay_share=0.5)
+    train = TrainSettings(lrate=2, schedule="linear", epochs=4, decay_share=0.5)
     assert starting_rates(train, 1, 1, 1) == [2, 2, 2, 1]
     last_epoch = epoch_rates(train, histories(1, 1, 1)[-1], 100)
     assert [last_epoch(50), last_epoch(100)] == [0.5, 0]
 
 
 def test_warm_up():
-    assert [warm_up(TrainConfig(warmup_steps=4), done) for done in range(6)] == [0.25, 0.5, 0.75, 1, 1, 1]
-    assert warm_up(TrainConfig(), 0) == 1
+    assert [warm_up(TrainSettings(warmup_steps=4), done) for done in range(6)] == [0.25, 0.5, 0.75, 1, 1, 1]
+    assert warm_up(TrainSettings(), 0) == 1
 
 
 @pytest.mark.parametrize(
@@ -53,11 +53,13 @@ def test_warm_up():
     ],
 )
 def test_averaging_starts_and_never_stops(keys, first_averaged_epoch):
-    averaging = [is_averaging(TrainConfig(**keys), history) for history in histories(9, 5, 6, 7, 6, 4, 3)]
+    averaging = [
+        average_share(TrainSettings(**keys), history) == 1 for history in histories(9, 5, 6, 7, 6, 4, 3)
+    ]
     assert averaging == [epoch >= first_averaged_epoch for epoch in range(1, 9)]
 
 
 def test_patience_counts_epochs_in_a_row():
     runs = histories(9, 10, 8, 8, 9)
-    assert [is_finished(TrainConfig(patience=2), history) for history in runs] == [False] * 5 + [True]
-    assert not any(is_finished(TrainConfig(), history) for history in runs)
+    assert [is_finished(TrainSettings(patience=2), history) for history in runs] == [False] * 5 + [True]
+    assert not any(is_finished(TrainSettings(), history) for history in runs)

@@ -13,10 +13,9 @@ from rnnlm.config.parse import load_config
 from rnnlm.errors import InputError, RnnlmError
 from rnnlm.evaluation.perplexity import perplexity
 from rnnlm.model.file import SavedModel
-from rnnlm.trainer import train
-from rnnlm.training.learner import Learner
-from rnnlm.training.memory import cgroup_limits
-from rnnlm.training.writer import Writer
+from rnnlm.trainer import TrainStep, train
+from rnnlm.training.checkpointer import Writer
+from rnnlm.training.loss import TrainingLoss
 
 
 @pytest.fixture
@@ -27,13 +26,13 @@ def project(tmp_path):
 @pytest.fixture
 def steps(monkeypatch):
     """The arguments of every training step."""
-    taken, step = [], Learner.step
+    taken, step = [], TrainStep.__call__
 
     def recording(self, *arguments):
         taken.append(arguments)
         step(self, *arguments)
 
-    monkeypatch.setattr(Learner, "step", recording)
+    monkeypatch.setattr(TrainStep, "__call__", recording)
     return taken
 
 
@@ -61,6 +60,7 @@ def test_learns_and_counts_every_token(project, setting):
 
 def test_a_text_smaller_than_a_batch(project):
     (project.path / "train.txt").write_text("a b\n")
+    (project.path / "valid.txt").write_text("b a\n")
     for mode in ("sentence", "stream"):
         assert [result.train_tokens for result in project.train(mode, f"data.mode={mode}")] == [3, 3, 3]
 
@@ -85,7 +85,7 @@ def test_the_steps_follow_warm_up_and_the_linear_fall(project, steps):
 
 
 def test_the_average_is_what_is_validated_and_saved(project):
-    plain = project.train("plain", "train.schedule=constant")
+    plain = project.train("plain", "train.schedule=constant", "train.average_share=0")
     keys = "train.schedule=constant", "train.average_after=1", "data.test=valid.txt"
     averaged = project.train("averaged", *keys)
     assert [result.train_ppl for result in averaged] == pytest.approx([result.train_ppl for result in plain])
@@ -102,7 +102,7 @@ def test_short_epochs_carry_on_through_the_passes(project):
     project.train(
         "steps",
         *keys,
-        f"train.epochs={project.checkpoint('whole').arrays['counts'][0]}",
+        f"train.epochs={project.checkpoint('whole').arrays['steps'][0]}",
         "train.epoch_words=1",
     )
     for name in ("one", "steps"):
@@ -122,11 +122,13 @@ def test_each_pass_is_shuffled_unless_that_is_turned_off(project, steps):
 def test_init_from_takes_the_graph_the_vocabulary_and_the_weights(project):
     source = project.train("source")
     project.config_file.write_text(DATA)
-    (project.path / "train.txt").write_text(generate_text(50, seed=3, words=40))
+    (project.path / "train.txt").write_text(generate_text(50, seed=3))
     keys = f"train.init_from={project.path / 'source'}", "train.lrate=0"
-    assert project.train("adapted", *keys, "train.epochs=1")[0].val_ppl == source[-1].val_ppl
+    assert project.train("adapted", *keys, "train.epochs=1")[0].val_ppl == pytest.approx(source[-1].val_ppl)
     shapes = "model.embedding=16", "model.hidden=16"
-    assert project.train("regularised", *keys, *shapes, "model.dropout=0.5")[0].val_ppl == source[-1].val_ppl
+    assert project.train("regularised", *keys, *shapes, "model.dropout=0.5")[0].val_ppl == pytest.approx(
+        source[-1].val_ppl
+    )
     with pytest.raises(InputError, match=r"init_from: rnn0\.weight_ih is \[64, 16\] in .* but \[48, 16\]"):
         project.train("other", *keys, *shapes, "model.cell=gru")
     shutil.rmtree(project.path / "source")
@@ -136,8 +138,8 @@ def test_init_from_takes_the_graph_the_vocabulary_and_the_weights(project):
 
 def test_divergence_leaves_the_best_model(project, monkeypatch):
     project.train("run", "train.epochs=1")
-    before, step = project.files("run"), Learner.step
-    monkeypatch.setattr(Learner, "step", lambda self, batch, *_: step(self, batch, math.nan))
+    before, step = project.files("run"), TrainStep.__call__
+    monkeypatch.setattr(TrainStep, "__call__", lambda self, batch, *_: step(self, batch, math.nan))
     with pytest.raises(RnnlmError, match=r"diverged.*lower train\.lrate") as failure:
         project.train("run", "train.checkpoint_seconds=0")
     assert failure.value.exit_status == 1
@@ -162,9 +164,9 @@ def test_the_log(project, caplog):
 
 
 def test_the_loop_seldom_waits_for_the_device(project, steps, monkeypatch):
-    tallies, tally = [], Learner.tally
-    monkeypatch.setattr("rnnlm.training.keeper.LOOK_SECONDS", 1e6)
-    monkeypatch.setattr(Learner, "tally", lambda self: tallies.append(self.steps) or tally(self))
+    tallies, tally = [], TrainingLoss.mean_logprob
+    monkeypatch.setattr("rnnlm.training.checkpointer.POLL_SECONDS", 1e6)
+    monkeypatch.setattr(TrainingLoss, "mean_logprob", lambda self: tallies.append(len(steps)) or tally(self))
     project.train("run", "train.epochs=1")
     assert tallies == [1, len(steps)]
 
@@ -172,19 +174,6 @@ def test_the_loop_seldom_waits_for_the_device(project, steps, monkeypatch):
 def test_a_model_too_large_for_memory_is_refused(project):
     with pytest.raises(InputError, match=r"GiB of memory.*lower model\.hidden"):
         project.train("run", "model.hidden=5000000")
-
-
-def test_memory_limits_of_both_kinds_of_control_group(tmp_path):
-    limits = {
-        "job/memory.max": "1000\n",
-        "job/step/memory.max": "max\n",
-        "memory/old/memory.limit_in_bytes": "7",
-    }
-    for name, limit in limits.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(limit)
-    (tmp_path / "cgroup").write_text("0::/job/step\n3:cpu:/job\n4:memory:/old\n")
-    assert list(cgroup_limits(tmp_path / "cgroup", tmp_path)) == [1000, 7]
 
 
 def test_a_newer_save_supersedes_only_what_it_covers():

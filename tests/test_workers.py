@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from runs import ENDLESS, Project, epoch_lines, finish, run, started
 
+from rnnlm import backend
 from rnnlm.errors import InputError, Stopped
-from rnnlm.training.workers import device_of_rank, share_of_cores
+from rnnlm.training.workers import share_of_cores
 
 LAUNCH = [str(Path(sys.executable).with_name("mpiexec")), "-n", "2"]
 TWO = "train.workers=2"
@@ -17,14 +18,14 @@ KEYS = "data.mode=stream", "train.optimizer=sgd", "train.lrate=1", "train.schedu
 MEDDLING = """
 import os, signal
 from rnnlm.cli import main
-from rnnlm.training.learner import Learner
+from rnnlm.trainer import TrainStep
 
-def step(self, *arguments, step=Learner.step):
-    if os.environ["PMI_RANK"] == "1" and self.steps == 4:
+def step(self, *arguments, step=TrainStep.__call__):
+    if os.environ["PMI_RANK"] == "1" and self.state.optimizer.steps == 4:
         {}
     step(self, *arguments)
 
-Learner.step = step
+TrainStep.__call__ = step
 main()
 """
 
@@ -41,7 +42,7 @@ def meddled_with(project, name, statement, *keys):
 def assert_close_runs(project, name, other):
     for line, other_line in zip(project.metrics(name), project.metrics(other), strict=True):
         assert line == pytest.approx(other_line, rel=1e-4)
-    weights, other_weights = (project.checkpoint(run).model_tensors(False) for run in (name, other))
+    weights, other_weights = (project.checkpoint(run).model_tensors() for run in (name, other))
     for tensor in weights:
         np.testing.assert_allclose(weights[tensor], other_weights[tensor], atol=1e-4)
 
@@ -113,7 +114,11 @@ def test_ranks_share_out_the_cores_that_they_were_given(given, shares):
     assert [share_of_cores(given, rank) for rank in range(len(given))] == shares
 
 
-def test_ranks_take_different_gpus():
+def test_ranks_take_different_gpus(monkeypatch):
+    def device_of_rank(device, rank, gpus):
+        monkeypatch.setattr("rnnlm.backend.cuda.gpu_count", lambda: gpus)
+        return backend.device_of_rank(device, rank)
+
     assert [device_of_rank("auto", rank, 4) for rank in range(2)] == ["cuda:0", "cuda:1"]
     assert [device_of_rank("cuda:2", rank, 4) for rank in range(2)] == ["cuda:2", "cuda:3"]
     assert device_of_rank("cuda", 3, 1) == "cuda:0"

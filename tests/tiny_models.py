@@ -7,7 +7,7 @@ from networks import MODELS
 
 from rnnlm.backend.plain import Backend
 from rnnlm.cli import group
-from rnnlm.config import ModelConfig
+from rnnlm.config.schema import ModelSettings
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.file import SavedModel, build_graph
@@ -44,7 +44,7 @@ def tiny_model(kind="lstm", mode="sentence", words=WORDS, blank_lines="skip", **
     starts = [0, 1, 4, len(words)]
     vocabulary = Vocabulary(words, np.arange(len(words), 0, -1), class_starts=starts, **vocabulary_keys)
     graph = build_graph(
-        layer_configs(convert(MODELS.get(kind) if isinstance(kind, str) else kind, ModelConfig)), vocabulary
+        layer_configs(convert(MODELS.get(kind) if isinstance(kind, str) else kind, ModelSettings)), vocabulary
     )
     return SavedModel(
         graph, vocabulary, mode, blank_lines, initial_values(graph.starting_tensors(0.6), seed=1)

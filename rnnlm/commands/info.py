@@ -33,12 +33,15 @@ def command(model: Path | None, source: str | None, overrides: tuple[str, ...]) 
         saved = SavedModel.read(model)
         _print_model(saved.graph, saved.vocabulary, saved.mode)
     elif source is not None:
+        from rnnlm.config.data_files import require_data
         from rnnlm.config.parse import load_config
-        from rnnlm.training.materials import plan_model
+        from rnnlm.training.plan import plan_new_run
 
         config = load_config(source, overrides)
-        blueprint = plan_model(config)
-        _print_model(blueprint.graph, blueprint.vocabulary, config.data.mode)
+        require_data(config)
+        plan = plan_new_run(config)
+        _print_model(plan.graph, plan.vocabulary, plan.config.data.mode)
+        click.echo(f"Chosen: {plan.record.chosen_settings()}", err=True)
     else:
         _print_devices()
         _print_recipes()
@@ -66,12 +69,10 @@ def _print_model(graph: "Graph", vocabulary: "Vocabulary", mode: str) -> None:
 
 
 def _print_devices() -> None:
-    from rnnlm.backend import open_backend
-    from rnnlm.backend.cuda import gpu_count, has_nvidia_gpu
+    from rnnlm.backend import device_names, open_backend
 
     rows = []
-    # A GPU that the driver does not count is still tried, for the reason and the remedy.
-    for device in ["cpu", *(f"cuda:{number}" for number in range(gpu_count() or has_nvidia_gpu()))]:
+    for device in device_names():
         try:
             backend = open_backend(device)
             rows.append([f"  {device}", f"{backend.description}; precision: {backend.precision}"])

@@ -1,48 +1,31 @@
-"""From a TOML file or a recipe, and --set, to a resolved Config, and back."""
+"""From a TOML file or a recipe, and --set, to a Config. Nothing else is read."""
 
-import difflib
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
-import tomli_w
 
-from rnnlm.config.schema import Config, DataConfig, ElmanCellName, LayerConfig, ModelConfig, TrainConfig
+from rnnlm.config.keys import (
+    DATA_FILE_KEYS,
+    FIELDS,
+    PATH_KEYS,
+    SHORTHAND_KEYS,
+    Values,
+    check_value,
+    flatten,
+    nest,
+)
+from rnnlm.config.schema import Config
 from rnnlm.errors import InputError
+from rnnlm.files import RUN_CONFIG
 
 RECIPES = Path(__file__).parent.parent / "recipes"
-RUN_CONFIG, CHECKPOINT = "config.toml", "checkpoint.safetensors"
-
-# By optimiser and kind of cell: train.lrate, train.clip, train.weight_decay.
-OPTIMIZER_DEFAULTS = {
-    ("adamw", "gated"): (0.003, 0.5, 0.1),
-    ("adamw", "elman"): (0.003, 0.5, 0.1),
-    ("sgd", "gated"): (20.0, 0.25, 0.0),
-    ("sgd", "elman"): (2.0, 0.25, 0.0),
-}
-_OPTIMIZER_KEYS = ("train.lrate", "train.clip", "train.weight_decay")
-
-_SECTIONS: dict[str, type[msgspec.Struct]] = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
-_FIELDS = {
-    **{field.name: field for field in msgspec.structs.fields(Config) if field.name not in _SECTIONS},
-    **{
-        f"{section}.{field.name}": field
-        for section, settings in _SECTIONS.items()
-        for field in msgspec.structs.fields(settings)
-    },
-}
-_SHORTHAND_KEYS = {key for key in _FIELDS if key.startswith("model.")} - {"model.layers", "model.init_range"}
-_ANCHORED_PATHS = ("out", "data.dir", "train.init_from")
-_DATA_FILES = ("data.train", "data.valid", "data.test", "data.vocab", "data.class_file")
-# In a run's config.toml, the list of keys whose values are defaults.
-_DEFAULTED = "defaults.keys"
-
-# Settings by dotted key.
-Values = dict[str, Any]
+# A run's config.toml also says which of its values are defaults, and what its files held.
+DEFAULTED, DIGESTS = "defaults.keys", "digests."
 
 
 def recipe_names() -> list[str]:
@@ -52,56 +35,44 @@ def recipe_names() -> list[str]:
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Load a config file, a recipe or a run directory's config, with `KEY=VALUE` overrides."""
     path, base = _locate(source)
-    values = _read(path)
-    values.pop(_DEFAULTED, None)
+    values = {
+        key: value for key, value in read_toml(path).items() if not key.startswith((DEFAULTED, DIGESTS))
+    }
+    values = {"out": f"runs/{escape_path(path.stem)}", "data.dir": ".", **values}
     origins = dict.fromkeys(values, str(source))
     for override in overrides:
         origins[_apply_override(values, override)] = "--set"
-    values = {"out": f"runs/{_escape(path.stem)}", "data.dir": ".", **values}
+    _check(values, origins, str(source))
+    for key in values.keys() & PATH_KEYS:
+        values[key] = _expand(values[key], f"{origins[key]}: {key}")
+        if key not in DATA_FILE_KEYS:
+            values[key] = os.path.realpath(Path("." if origins[key] == "--set" else base, values[key]))
+    return msgspec.convert(nest(values), Config, strict=False)
 
-    def origin(key: str) -> str:
-        return origins.get(key, str(source))
 
+def checked_config(config: Config) -> Config:
+    """Check a Config that was built in Python, as a file would be. None stands for a key that is not set."""
+    given = flatten(msgspec.to_builtins(config, enc_hook=_as_builtin))
+    values = {key: value for key, value in given.items() if value is not None}
+    _check(values, dict.fromkeys(values, "Config"), "Config")
+    for key in values.keys() & set(PATH_KEYS) - set(DATA_FILE_KEYS):
+        values[key] = os.path.realpath(Path(values[key]).expanduser())
+    return msgspec.convert(nest(values), Config, strict=False)
+
+
+def _as_builtin(value: Any) -> Any:
+    """For NumPy's numbers, and paths."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _check(values: Values, origins: dict[str, str], source: str) -> None:
     for key, value in values.items():
-        _check_value(key, value, origin(key))
-    for key, field in _FIELDS.items():
+        check_value(key, value, origins[key])
+    for key, field in FIELDS.items():
         if field.required and key not in values:
             raise InputError(f"{source}: {key} is missing")
-    if "model.layers" in values and (clashing := sorted(_SHORTHAND_KEYS & values.keys())):
-        raise InputError(
-            f"{origin(clashing[0])}: {clashing[0]} cannot be used with model.layers; set it in a layer"
-        )
-    for key in values.keys() & {*_ANCHORED_PATHS, *_DATA_FILES}:
-        values[key] = _expand(values[key], f"{origin(key)}: {key}")
-        if key in _ANCHORED_PATHS:
-            values[key] = os.path.realpath(Path("." if origin(key) == "--set" else base, values[key]))
-    if "train.init_from" in values and not any(key.startswith("model.") for key in values):
-        values["model.layers"] = _inherited_layers(values)
-    return msgspec.convert(_nest(_defaults(values) | values), Config, strict=False)
-
-
-def config_values(config: Config) -> Values:
-    return _flatten(msgspec.to_builtins(config))
-
-
-def is_run_config(path: Path) -> bool:
-    """Whether `path` is a config that a run wrote."""
-    return bool(_read_run_config(path))
-
-
-def config_to_toml(config: Config) -> str:
-    """The whole config, as the config.toml of its run directory."""
-    values = config_values(config)
-    defaults = _defaults(values)
-    if config.model.layers is not None:
-        values = {key: value for key, value in values.items() if key not in _SHORTHAND_KEYS}
-    values[_DEFAULTED] = [
-        key for key in values if key in defaults and _as_toml(values[key]) == _as_toml(defaults[key])
-    ]
-    for key in values.keys() & {*_ANCHORED_PATHS, *_DATA_FILES}:
-        values[key] = _escape(values[key])
-    values["out"] = "."
-    return tomli_w.dumps(_nest({key: value for key, value in values.items() if value is not None}))
+    if "model.layers" in values and (key := min(SHORTHAND_KEYS & values.keys(), default="")):
+        raise InputError(f"{origins[key]}: {key} cannot be used with model.layers; set it in a layer")
 
 
 def _locate(source: str | Path) -> tuple[Path, Path]:
@@ -117,33 +88,15 @@ def _locate(source: str | Path) -> tuple[Path, Path]:
     return path, path.parent if path.is_file() else Path()
 
 
-def _read(path: Path) -> Values:
+def read_toml(path: Path) -> Values:
     try:
-        return _flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: this is not UTF-8 text; save the file as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from error
-
-
-def _flatten(tables: dict[str, Any]) -> Values:
-    values = {}
-    for name, value in tables.items():
-        if isinstance(value, dict) and name not in _FIELDS:
-            values.update({f"{name}.{key}": inner for key, inner in value.items()})
-        else:
-            values[name] = value
-    return values
-
-
-def _nest(values: Values) -> dict[str, Any]:
-    tables: dict[str, Any] = {}
-    for key, value in values.items():
-        section, _, name = key.rpartition(".")
-        (tables.setdefault(section, {}) if section else tables)[name] = value
-    return tables
 
 
 def _apply_override(values: Values, override: str) -> str:
@@ -156,59 +109,8 @@ def _apply_override(values: Values, override: str) -> str:
     except tomllib.TOMLDecodeError:
         value = text
     # `out=2024` names a directory.
-    values[key] = (
-        text if key in (*_ANCHORED_PATHS, *_DATA_FILES) and not isinstance(value, str | list) else value
-    )
+    values[key] = text if key in PATH_KEYS and not isinstance(value, str | list) else value
     return key
-
-
-def _check_value(key: str, value: Any, origin: str) -> None:
-    if key in _SECTIONS:
-        raise InputError(f"{origin}: {key} is a table of settings, [{key}], and takes no value")
-    if key not in _FIELDS:
-        raise _unknown_key(origin, key, _FIELDS)
-    if key == "model.layers" and isinstance(value, list):
-        for number, layer in enumerate(value):
-            _check_layer(f"model.layers[{number}]", layer, origin)
-    _check_type(key, value, _FIELDS[key].type, origin)
-
-
-def _check_layer(where: str, layer: Any, origin: str) -> None:
-    types = {f"{where}.{field.name}": field.type for field in msgspec.structs.fields(LayerConfig)}
-    for name, value in layer.items() if isinstance(layer, dict) else ():
-        key = f"{where}.{name}"
-        if key not in types:
-            raise _unknown_key(origin, key, types)
-        _check_type(key, value, types[key], origin)
-    _check_type(where, layer, LayerConfig, origin)
-
-
-def _check_type(key: str, value: Any, kind: Any, origin: str) -> None:
-    try:
-        # Not strict, so that 1e6 is a count.
-        msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
-        described = msgspec.inspect.type_info(kind)
-        reason = str(error).replace(" | null", "").replace("`", "")
-        if isinstance(described, msgspec.inspect.LiteralType):
-            reason = f"expected one of {', '.join(map(str, described.values))}"
-        elif key == "device":
-            reason = "expected auto, cpu, cuda or cuda:N"
-        shown = "" if isinstance(value, dict) else f" = {value!r}"
-        raise InputError(f"{origin}: {key}{shown}: {reason[0].lower()}{reason[1:]}") from error
-
-
-def _unknown_key(origin: str, key: str, known: Iterable[str]) -> InputError:
-    """Suggests the key with the nearest last part, so that a key in the wrong table is found too."""
-
-    def likeness(candidate: str) -> float:
-        last_parts = difflib.SequenceMatcher(
-            None, key.lower().rpartition(".")[2], candidate.rpartition(".")[2]
-        )
-        return 2 * last_parts.ratio() + difflib.SequenceMatcher(None, key.lower(), candidate).ratio()
-
-    nearest = max(known, key=likeness)
-    return InputError(f"{origin}: unknown key {key}; did you mean {nearest}?")
 
 
 def _expand(path: Any, where: str) -> Any:
@@ -229,55 +131,7 @@ def _expand(path: Any, where: str) -> Any:
     return expanded
 
 
-def _escape(path: Any) -> Any:
+def escape_path(path: Any) -> Any:
     if isinstance(path, list | tuple):
-        return [_escape(item) for item in path]
+        return [escape_path(item) for item in path]
     return path and path.replace("${", "$${")
-
-
-def _defaults(values: Values) -> Values:
-    """The defaults of the run that `values` describe: those that it started with, or else today's."""
-    today = {key: field.default for key, field in _FIELDS.items() if not field.required and key != "data.dir"}
-    path = Path(values["out"], RUN_CONFIG)
-    recorded = _read_run_config(path)
-    started_with = {key: recorded.get(key) for key in recorded.get(_DEFAULTED, ()) if key in today}
-    kind = _optimizer_and_cell(today | started_with | values)
-    # A rate that was chosen for another optimiser is no default of this run.
-    if kind != _optimizer_and_cell(today | recorded):
-        started_with = {key: value for key, value in started_with.items() if key not in _OPTIMIZER_KEYS}
-    return today | dict(zip(_OPTIMIZER_KEYS, OPTIMIZER_DEFAULTS[kind], strict=True)) | started_with
-
-
-def _inherited_layers(values: Values) -> Any:
-    """The graph of train.init_from. A run that has started no longer needs that file."""
-    from rnnlm.model.file import SavedModel
-
-    out = Path(values["out"])
-    recorded = _read_run_config(out / RUN_CONFIG)
-    if "model.layers" in recorded and "train.init_from" in recorded and (out / CHECKPOINT).exists():
-        return recorded["model.layers"]
-    return msgspec.to_builtins(SavedModel.read(Path(values["train.init_from"])).graph.configs)
-
-
-def _read_run_config(path: Path) -> Values:
-    """Empty unless `path` is a run's config. Whether the directory may be used is the trainer's question."""
-    try:
-        recorded = _read(path)
-        defaulted = msgspec.convert(recorded.get(_DEFAULTED), list[str])
-        for key in _FIELDS.keys() & {*recorded, *defaulted}:
-            _check_type(key, recorded.get(key), _FIELDS[key].type, str(path))
-    except (InputError, msgspec.ValidationError):
-        return {}
-    return recorded
-
-
-def _optimizer_and_cell(values: Values) -> tuple[str, str]:
-    layers = values["model.layers"]
-    cells = [layer["type"] for layer in layers] if layers else [values["model.cell"]]
-    return values["train.optimizer"], "elman" if any(
-        cell in get_args(ElmanCellName) for cell in cells
-    ) else "gated"
-
-
-def _as_toml(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value

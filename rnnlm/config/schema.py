@@ -1,8 +1,13 @@
-"""The settings of a run: every key, its type, its range and its default."""
+"""Every key of a run, with its type and its range.
 
-from typing import Annotated, Literal
+A `Config` holds what the user set. A `ResolvedConfig` has a value for every key: see resolve.py. The defaults
+written here are the fixed ones, which hold wherever defaults.py chooses nothing. They are also what a stored
+run means by a key that it lacks, so a new key's default must be the behaviour without it.
+"""
 
-from msgspec import Meta, Struct, field, structs
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from msgspec import UNSET, Meta, Struct, defstruct, field, structs
 
 from rnnlm.precision import Precision
 
@@ -23,11 +28,11 @@ OutputName = Literal["softmax", "class", "sampled"]
 PlainLayerName = Literal["embedding", "linear", "dropout", "concat", "add", "layer_norm", "penalty"]
 
 
-class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class DataConfig(Settings, frozen=True, kw_only=True):
+class DataConfig(Table, frozen=True, kw_only=True):
     dir: str = "."
     train: str | tuple[str, ...]
     valid: str
@@ -43,7 +48,7 @@ class DataConfig(Settings, frozen=True, kw_only=True):
     weights: tuple[Positive, ...] | None = None
 
 
-class LayerConfig(Settings, frozen=True, kw_only=True, omit_defaults=True):
+class LayerConfig(Table, frozen=True, kw_only=True, omit_defaults=True):
     """One node of the layer graph. Each type takes only some of the optional keys."""
 
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")]
@@ -69,7 +74,7 @@ class LayerConfig(Settings, frozen=True, kw_only=True, omit_defaults=True):
                 structs.force_setattr(self, key.name, key.default)
 
 
-class ModelConfig(Settings, frozen=True, kw_only=True):
+class ModelSettings(Table, frozen=True, kw_only=True):
     cell: CellName = "lstm"
     embedding: Count = 256
     hidden: Count | Annotated[tuple[Count, ...], Meta(min_length=1)] = (512,)
@@ -91,15 +96,14 @@ class ModelConfig(Settings, frozen=True, kw_only=True):
     layers: tuple[LayerConfig, ...] | None = None
 
 
-class TrainConfig(Settings, frozen=True, kw_only=True):
+class TrainSettings(Table, frozen=True, kw_only=True):
     epochs: Count = 15
     batch_size: Count = 32
     bptt: Count = 32
     optimizer: Literal["sgd", "adamw"] = "adamw"
-    # None until the config is resolved: these follow the optimiser and the cell.
-    lrate: NonNegative | None = None
-    clip: NonNegative | None = None
-    weight_decay: NonNegative | None = None
+    lrate: NonNegative = 0.003
+    clip: NonNegative = 0.5
+    weight_decay: NonNegative = 0.1
     momentum: Fraction = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)
     schedule: Literal["halve", "decay", "linear", "constant"] = "halve"
@@ -107,6 +111,7 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     decay_after: Natural = 1
     decay_share: Annotated[float, Meta(gt=0, le=1)] = 0.7
     warmup_steps: Natural = 0
+    average_share: Share = 0.0
     average_after: Natural | None = None
     average_patience: Count | None = None
     reset_rate: Share = 0.01
@@ -121,12 +126,34 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     workers: Count = 1
 
 
-class Config(Settings, frozen=True, kw_only=True):
+def _with_keys_unset(name: str, settings: type[Table]) -> type[Struct]:
+    keys = [(key.name, key.type, UNSET) for key in structs.fields(settings)]
+    return defstruct(name, keys, bases=(Table,), module=__name__, frozen=True, kw_only=True)
+
+
+# The same keys as the user gives them: one that is left out is UNSET.
+if TYPE_CHECKING:
+    ModelConfig = ModelSettings
+    TrainConfig = TrainSettings
+else:
+    ModelConfig = _with_keys_unset("ModelConfig", ModelSettings)
+    TrainConfig = _with_keys_unset("TrainConfig", TrainSettings)
+
+
+class _TopLevel(Table, frozen=True, kw_only=True):
     seed: Natural = 1
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)\Z")] = "auto"
     precision: Precision = "auto"
     threads: Count | None = None
     out: str
     data: DataConfig
+
+
+class Config(_TopLevel, frozen=True, kw_only=True):
     model: ModelConfig = field(default_factory=ModelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+
+
+class ResolvedConfig(_TopLevel, frozen=True, kw_only=True):
+    model: ModelSettings
+    train: TrainSettings

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from rnnlm.backend.formula import Value, add, multiply, same, sqrt
 from rnnlm.backend.program import Array
 from rnnlm.config.schema import LayerConfig
@@ -10,6 +12,7 @@ from rnnlm.errors import InputError
 from rnnlm.model.dropout import dropper
 from rnnlm.model.layer import Backward, Context, Layer, Lexicon, Phase
 from rnnlm.model.parameters import ParameterSpec
+from rnnlm.reader import Batch
 
 EMBEDDING_SPREAD = 0.1
 NORM_EPSILON = 1e-5
@@ -18,11 +21,19 @@ NORM_EPSILON = 1e-5
 class Embedding(Layer):
     keys = ("size", "word_dropout")
     required_keys = ("size",)
-    tied = False  # set by the graph
+
+    def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
+        super().__init__(config, input_sizes, lexicon)
+        self.table = f"{self.name}.weight"
 
     def tensors(self) -> dict[str, ParameterSpec]:
-        shape = len(self.lexicon), self.size
-        return {f"{self.name}.weight": ParameterSpec(shape, EMBEDDING_SPREAD, lookup_only=not self.tied)}
+        return {f"{self.name}.weight": ParameterSpec((len(self.lexicon), self.size), EMBEDDING_SPREAD)}
+
+    def rows_used(self, batch: Batch, fed: dict[str, np.ndarray]) -> np.ndarray:
+        return batch.inputs
+
+    def most_rows_used(self, tokens: int) -> int:
+        return tokens
 
     def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         name = f"{self.name}.weight"

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from rnnlm.config.schema import LayerConfig, ModelConfig
+from rnnlm.config.schema import LayerConfig, ModelSettings
 from rnnlm.errors import InputError
 from rnnlm.model.cells import CELLS
 from rnnlm.model.dropout import Dropout, Penalty
@@ -36,7 +36,12 @@ LAYER_TYPES: dict[str, type[Layer]] = {
 } | dict.fromkeys(CELLS, Recurrent)
 
 
-def layer_configs(model: ModelConfig) -> tuple[LayerConfig, ...]:
+def _projection(source: str, size: int) -> LayerConfig:
+    """What brings the input of a tied output to the embedding's size."""
+    return LayerConfig(name="projection", type="linear", inputs=(source,), size=size, bias=False)
+
+
+def layer_configs(model: ModelSettings) -> tuple[LayerConfig, ...]:
     """The layers that a config names, or else those that its shorthand stands for."""
     if model.layers is not None:
         return model.layers
@@ -70,18 +75,18 @@ def layer_configs(model: ModelConfig) -> tuple[LayerConfig, ...]:
         drop(f"rnn{index}", model.output_dropout if last else None)
     if model.ar:
         stack("ar", "penalty", ar=model.ar)
-    if model.tied and (model.proj_size or sizes[-1]) != model.embedding:
-        stack("projection", "linear", size=model.embedding, bias=False)
-    if model.layer_norm:
-        stack("output_norm", "layer_norm")
     extras = {"class": {"classes": model.classes}, "sampled": {"samples": model.samples}}.get(
         model.output, {}
     )
+    if model.tied and (model.proj_size or sizes[-1]) != model.embedding:
+        layers.append(_projection(layers[-1].name, model.embedding))
+    if model.layer_norm:
+        stack("output_norm", "layer_norm")
     stack("output", model.output, tied=model.tied, **extras)
     return tuple(layers)
 
 
-def class_count(model: ModelConfig) -> int | None:
+def class_count(model: ModelSettings) -> int | None:
     """How many word classes the vocabulary should have, if the output needs any."""
     layers = layer_configs(model)
     return layers[-1].classes if layers and layers[-1].type == "class" else None
@@ -103,8 +108,15 @@ class Graph:
             layer.only_multiplied = all(reader.multiplies_input for reader in readers)
             if isinstance(layer, Recurrent):
                 layer.input_table = self._table_behind(layer)
+        multiplied = {layer.table for layer in self.layers.values() if layer.most_rows_used(1) is None}
+        # The tensors with a row for each word of which a training step uses only some.
+        self.tables = sorted(
+            {layer.table for layer in self.layers.values() if layer.table and layer.table not in multiplied}
+        )
         self.tensors = {
-            name: tensor for layer in self.layers.values() for name, tensor in layer.tensors().items()
+            name: replace(tensor, sparse=name in self.tables)
+            for layer in self.layers.values()
+            for name, tensor in layer.tensors().items()
         }
 
     @property
@@ -114,6 +126,16 @@ class Graph:
     @property
     def parameter_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+    def most_rows_used(self, tokens: int) -> dict[str, int]:
+        """Of each table, by a training step on this many tokens."""
+        most = dict.fromkeys(self.tables, 0)
+        for layer in self.layers.values():
+            if layer.table in most:
+                most[layer.table] = min(
+                    self.output.size, most[layer.table] + (layer.most_rows_used(tokens) or 0)
+                )
+        return most
 
     def repays_precomputing(self, tokens: int) -> bool:
         """Whether scoring this many tokens repays working something out for every word."""
@@ -154,18 +176,16 @@ class Graph:
         if len(embeddings) != 1:
             raise InputError(f"layer '{output.name}': tied must be the name of one embedding layer")
         (embedding,) = embeddings
-        embedding.tied = True
-        inputs = output.inputs
-        if self.layers[inputs[0]].size != embedding.size:
+        last = self.layers[output.inputs[0]]
+        if last.size != embedding.size:
             if "projection" in (*self.layers, output.name):
                 raise InputError(
                     f"layer '{output.name}' is tied, so its input must have size {embedding.size}"
                 )
-            projection = LayerConfig(
-                name="projection", type="linear", inputs=inputs, size=embedding.size, bias=False
+            output = structs.replace(
+                output, inputs=(self._add(_projection(last.name, embedding.size), lexicon).name,)
             )
-            inputs = (self._add(projection, lexicon).name,)
-        return structs.replace(output, tied=embedding.name, inputs=inputs)
+        return structs.replace(output, tied=embedding.name)
 
 
 def _ordered(configs: Sequence[LayerConfig]) -> list[LayerConfig]:

@@ -14,6 +14,7 @@ from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array
 from rnnlm.config.schema import LayerConfig
 from rnnlm.model.parameters import Gradients, ParameterSpec, Weights
+from rnnlm.reader import Batch
 
 Backward = Callable[[Array], list[Array]]  # from the output's gradient to each input's
 
@@ -102,11 +103,20 @@ class Layer:
         self.config, self.name = config, config.name
         self.input_sizes, self.lexicon = input_sizes, lexicon
         self.size = config.size or input_sizes[0]
+        self.table: str | None = None  # the tensor with a row for each word that it reads, if any
         self.only_multiplied = False  # set by the graph: the output may be rounded to an operand at once
 
     def tensors(self) -> dict[str, ParameterSpec]:
         """The layer's parameters, by their full names."""
         return {}
+
+    def rows_used(self, batch: Batch, fed: dict[str, np.ndarray]) -> np.ndarray:
+        """The rows of `table` that a training step uses. `fed` has the step's random choices."""
+        raise NotImplementedError
+
+    def most_rows_used(self, tokens: int) -> int | None:
+        """For a batch of this size. None if the layer multiplies by the whole table."""
+        return None
 
     def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         raise NotImplementedError

@@ -65,6 +65,17 @@ class Network:
         if self.context.phase is Phase.TRAIN:
             self.graph.output.draw(self.feed.host, seed, step)
 
+    def rows_used(self, batch: Batch) -> dict[str, np.ndarray]:
+        """The distinct rows of each table that a training step on the batch uses, after `draw`."""
+        used: dict[str, list[np.ndarray]] = {name: [] for name in self.graph.tables}
+        for layer in self.graph.layers.values():
+            if layer.table in used:
+                used[layer.table].append(layer.rows_used(batch, self.feed.host))
+        return {
+            name: _distinct(np.concatenate(parts, axis=None, dtype=np.int32, casting="unsafe"))
+            for name, parts in used.items()
+        }
+
     def forward(self) -> None:
         """Record the targets' log probabilities."""
         self._backwards = [(layer, self._forward(layer)) for layer in self.graph.layers.values()]
@@ -82,6 +93,15 @@ class Network:
                     context.backend.map(total, d_output, *terms)
                 for name, d_input in zip(layer.config.inputs, backward(d_output), strict=False):
                     arriving[name].append(d_input)
+        assert context.gradients is not None
+        context.gradients.finish()
+
+    def record_body(self) -> Array:
+        """Record every layer but the output, and return what the output reads."""
+        *body, output = self.graph.layers.values()
+        for layer in body:
+            self._forward(layer)
+        return self.context.values[output.config.inputs[0]]
 
     def record_distribution(self) -> Callable[[], np.ndarray]:
         """Every word's log probability. The result reads them, [N, V], after a run."""
@@ -97,6 +117,12 @@ class Network:
         with context.backend.section(layer.name):
             context.values[layer.name], backward = layer.forward(context, *inputs)
         return backward
+
+
+def _distinct(ids: np.ndarray) -> np.ndarray:
+    """Several times faster than np.unique, which hashes."""
+    ids.sort()
+    return ids[np.append(True, ids[1:] != ids[:-1])]
 
 
 def trial_shape(shape: Shape) -> Shape:

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from rnnlm.arithmetic import round_up
 from rnnlm.backend.formula import same, zero
-from rnnlm.backend.plain import Backend, round_up
+from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array, Program
 
 Kind = Literal["vector", "matrix", "table"]
@@ -23,11 +24,11 @@ class ParameterSpec:
     shape: tuple[int, ...]
     spread: float = 0.0  # uniform within this distance of `centre`
     centre: float | np.ndarray = 0.0
-    lookup_only: bool = False  # never multiplied, so a batch touches only some rows
+    sparse: bool = False  # has a row for each word, and a training step uses only some
 
     @property
     def kind(self) -> Kind:
-        return "vector" if len(self.shape) == 1 else "table" if self.lookup_only else "matrix"
+        return "vector" if len(self.shape) == 1 else "table" if self.sparse else "matrix"
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -68,15 +69,14 @@ class Arena:
     def __getitem__(self, name: str) -> Array:
         return self._arrays[name]
 
-    def span(self, first: Kind, last: Kind) -> Array:
-        """The rows of `flat` that hold these kinds and those between."""
-        return self.flat[self._rows[first][0] : self._rows[last][1]]
+    def span(self, kind: Kind) -> Array:
+        """The rows of `flat` that hold the tensors of one kind."""
+        return self.flat[slice(*self._rows[kind])]
 
-    def download(self) -> dict[str, np.ndarray]:
-        return {
-            name: self.backend.download(self[name]).reshape(tensor.shape)
-            for name, tensor in self.tensors.items()
-        }
+    def download(self, copy: bool = True) -> dict[str, np.ndarray]:
+        """Without `copy`, the arrays may be views, which change with the next step."""
+        fetch = self.backend.download if copy or not isinstance(self.flat, np.ndarray) else np.asarray
+        return {name: fetch(self[name]).reshape(tensor.shape) for name, tensor in self.tensors.items()}
 
     def upload(self, values: Mapping[str, np.ndarray]) -> None:
         for name, array in self._arrays.items():
@@ -132,10 +132,8 @@ class Weights(Arena):
 class Gradients(Arena):
     """The first contribution to a tensor overwrites it, so that nothing has to be cleared between steps."""
 
-    def __init__(self, backend: Backend, tensors: Mapping[str, ParameterSpec], sparse: bool = False) -> None:
+    def __init__(self, backend: Backend, tensors: Mapping[str, ParameterSpec]) -> None:
         super().__init__(backend, tensors)
-        self.sparse = sparse
-        self.table_rows: dict[str, tuple[Array, Array]] = {}  # when sparse: a table's (ids, rows)
         self._written: set[str] = set()
 
     def target(self, name: str) -> tuple[Array, bool]:
@@ -147,11 +145,11 @@ class Gradients(Arena):
     def add_rows(self, name: str, ids: Array, rows: Array) -> None:
         """Contribute to the rows of a matrix, or the elements of a vector, that `ids` names."""
         kind = self.tensors[name].kind
-        if self.sparse and kind == "table":
-            self.table_rows[name] = ids, rows
-            return
         gradient, accumulate = self.target(name)
         if not accumulate:
             with self.backend.side_stream():
                 self.backend.map(zero, gradient)
         self.backend.scatter(gradient.T if kind == "vector" else gradient, ids, rows, accumulate=True)
+
+    def finish(self) -> None:
+        """Follows the last contribution."""

@@ -2,34 +2,30 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from rnnlm.config.schema import Config
+from rnnlm.config.keys import FIXED_DEFAULTS, flatten, nest, same_value
+from rnnlm.config.record import Digests, Record
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.errors import InputError
 from rnnlm.model.file import Header, read_tensors, write_tensors
-from rnnlm.training.learner import Learner
 from rnnlm.training.progress import Progress
-from rnnlm.training.workers import Workers
 
-# By config key, the SHA-256 of each of its files.
-Digests = dict[str, list[str]]
 Arrays = dict[str, np.ndarray]
 
 
 class _CheckpointHeader(Header, kw_only=True):
-    config: Config
+    config: dict[str, Any]
+    defaulted: list[str] = msgspec.field(default_factory=list)
     digests: Digests
     progress: Progress
-    vocabulary: msgspec.Raw
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    config: Config
-    digests: Digests
+    record: Record
     progress: Progress
     vocabulary: Vocabulary
     arrays: Arrays
@@ -37,45 +33,38 @@ class Checkpoint:
     def save(self, path: Path) -> None:
         header = _CheckpointHeader(
             kind="checkpoint",
-            config=self.config,
-            digests=self.digests,
+            config=nest(self.record.values),
+            defaulted=sorted(self.record.defaulted),
+            digests=self.record.digests,
             progress=self.progress,
-            vocabulary=msgspec.Raw(self.vocabulary.to_json()),
         )
-        write_tensors(path, header, self.arrays)
+        write_tensors(path, header, self.vocabulary, self.arrays)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        header, arrays = read_tensors(path, "checkpoint", _CheckpointHeader)
-        try:
-            vocabulary = Vocabulary.from_json(bytes(header.vocabulary))
-        except ValueError as error:
-            raise InputError(f"{path} is damaged: {error}") from error
-        return cls(header.config, header.digests, header.progress, vocabulary, arrays)
+        header, vocabulary, arrays = read_tensors(path, "checkpoint", _CheckpointHeader)
+        if header.version == 1:
+            _upgrade_version_1(header, arrays)
+        record = Record.from_stored(flatten(header.config), header.defaulted, header.digests)
+        return cls(record, header.progress, vocabulary, arrays)
 
-    def model_tensors(self, averaged: bool) -> Arrays:
-        prefix = "average/" if averaged else "weights/"
+    def model_tensors(self) -> Arrays:
+        """The average of the weights, once there is one."""
+        prefix = "average/" if self.arrays["steps"][1] else "weights/"
         return {name.removeprefix(prefix): x for name, x in self.arrays.items() if name.startswith(prefix)}
 
 
-def gather_arrays(learner: Learner, workers: Workers) -> Arrays:
-    """The learner's snapshot, with all the workers' sequences, and a column of "logprob" for each worker."""
-    arrays = learner.snapshot()
-    parts = workers.gather({name: x for name, x in arrays.items() if name == "logprob" or _is_state(name)})
-    return arrays | {
-        name: np.concatenate([part[name] for part in parts], axis=0 if _is_state(name) else 1)
-        for name in parts[0]
-    }
-
-
-def restore_arrays(learner: Learner, workers: Workers, arrays: Arrays) -> None:
-    """The number of workers may differ from the one that saved."""
-    shape = learner.network.context.shape
-    sequences = slice(shape.first_sequence, shape.first_sequence + shape.sequences)
-    own = {name: x[sequences] for name, x in arrays.items() if _is_state(name)}
-    own["logprob"] = arrays["logprob"][:, workers.rank :: workers.size].sum(axis=1, keepdims=True)
-    learner.restore(arrays | own)
-
-
-def _is_state(name: str) -> bool:
-    return name.startswith("state/")
+def _upgrade_version_1(header: _CheckpointHeader, arrays: Arrays) -> None:
+    """Its defaults were the fixed ones, and a model's whole graph could be inherited."""
+    values = flatten(header.config)
+    header.defaulted = [
+        key for key in values.keys() & FIXED_DEFAULTS if same_value(values[key], FIXED_DEFAULTS[key])
+    ]
+    if values.get("train.init_from"):
+        header.defaulted.append("model.layers")
+    steps, averaged_steps, tokens, epoch_steps = arrays.pop("counts")
+    arrays["steps"], arrays["loss_counts"] = (
+        np.array([steps, averaged_steps]),
+        np.array([tokens, 0, epoch_steps]),
+    )
+    arrays["correction"] = np.zeros_like(arrays["logprob"])

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 
-class EpochResult(Struct, frozen=True):
+class EpochResult(Struct, frozen=True, omit_defaults=True):
     """A line of metrics.jsonl. `train_seconds` is the training pass, and `seconds` adds validation."""
 
     epoch: int
@@ -14,11 +14,14 @@ class EpochResult(Struct, frozen=True):
     val_tokens: int
     train_seconds: float
     seconds: float
+    # For units other than words.
+    val_ppl_word: float | None = None
+    val_bits_per_character: float | None = None
 
 
 class Progress(Struct):
     history: list[EpochResult] = field(default_factory=list)
-    # The reader's place. Passes and epochs differ only under train.epoch_words.
+    # The reader's position. Passes and epochs differ only under train.epoch_words.
     pass_number: int = 1
     pass_batches: int = 0
     # Of the epoch under way.
@@ -29,7 +32,3 @@ class Progress(Struct):
     def epoch(self) -> int:
         """The epoch under way, from 1."""
         return len(self.history) + 1
-
-    def close_epoch(self, result: EpochResult) -> None:
-        self.history.append(result)
-        self.tokens, self.train_seconds = 0, 0.0

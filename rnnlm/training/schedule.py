@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from rnnlm.config.schema import TrainConfig
+from rnnlm.config.schema import TrainSettings
 from rnnlm.training.progress import EpochResult
 
 History = Sequence[EpochResult]
@@ -15,9 +15,8 @@ def improvements(history: History) -> list[bool]:
     return [result.val_ppl < best for result, best in zip(history, _best_before(history), strict=False)]
 
 
-def epoch_rates(train: TrainConfig, history: History, epoch_tokens: int) -> Callable[[int], float]:
+def epoch_rates(train: TrainSettings, history: History, epoch_tokens: int) -> Callable[[int], float]:
     """The next epoch's rate, before warm-up, as a function of the tokens that the epoch has done."""
-    assert train.lrate is not None
     rate, done = train.lrate, len(history)
     if train.schedule == "linear":
         left = (train.epochs - done) * epoch_tokens
@@ -30,26 +29,27 @@ def epoch_rates(train: TrainConfig, history: History, epoch_tokens: int) -> Call
     return lambda tokens: rate
 
 
-def warm_up(train: TrainConfig, steps_done: int) -> float:
+def warm_up(train: TrainSettings, steps_done: int) -> float:
     """The share of the rate that the next step takes."""
     return (steps_done + 1) / train.warmup_steps if steps_done < train.warmup_steps else 1.0
 
 
-def may_average(train: TrainConfig) -> bool:
-    return train.average_after is not None or train.average_patience is not None
+def may_average(train: TrainSettings) -> bool:
+    return train.average_share > 0 or train.average_after is not None or train.average_patience is not None
 
 
-def is_averaging(train: TrainConfig, history: History) -> bool:
-    """Whether the epoch after `history` adds to the average of the weights."""
-    if train.average_after is not None and len(history) >= train.average_after:
-        return True
-    if train.average_patience is None:
-        return False
-    late_epochs = history[train.average_patience :]
-    return any(late.val_ppl > best for late, best in zip(late_epochs, _best_before(history), strict=False))
+def average_share(train: TrainSettings, history: History) -> float:
+    """In the epoch after `history`: the share of its steps that the average spans, or 0 before it starts."""
+    if train.average_after is None and train.average_patience is None:
+        return train.average_share
+    started = train.average_after is not None and len(history) >= train.average_after
+    if train.average_patience is not None:
+        late_epochs = zip(history[train.average_patience :], _best_before(history), strict=False)
+        started |= any(late.val_ppl > best for late, best in late_epochs)
+    return (train.average_share or 1.0) * started
 
 
-def is_finished(train: TrainConfig, history: History) -> bool:
+def is_finished(train: TrainSettings, history: History) -> bool:
     if len(history) >= train.epochs:
         return True
     patience = train.patience

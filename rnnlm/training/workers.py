@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rnnlm.backend.cuda import gpu_count, nccl
+from rnnlm.backend import device_of_rank
 from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array
-from rnnlm.config.schema import TrainConfig
+from rnnlm.config.schema import TrainSettings
 from rnnlm.errors import InputError, RnnlmError, import_extra
 from rnnlm.model.layer import Shape
+from rnnlm.training.loss import SUMS
 
 # How long a rank that has failed waits to see whether the others fail too.
 GRACE_SECONDS = 2.0
@@ -35,7 +36,11 @@ class Workers:
         """Whether this is the worker that prints and writes."""
         return self.rank == 0
 
-    def shape(self, train: TrainConfig) -> Shape:
+    def shape(self, train: TrainSettings) -> Shape:
+        if train.batch_size < self.size:
+            raise InputError(
+                f"train.batch_size is shared among the workers, so it must be at least {self.size}"
+            )
         fewest, spare = divmod(train.batch_size, self.size)
         sequences = fewest + (self.rank < spare)
         return Shape(
@@ -49,11 +54,30 @@ class Workers:
     def any(self, flag: bool) -> bool:
         return flag
 
+    def joined(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """A worker's snapshot, with every worker's rows of the state and column of the loss."""
+        parts = self.gather(
+            {name: x for name, x in arrays.items() if name in SUMS or name.startswith("state/")}
+        )
+        return arrays | {
+            name: np.concatenate([part[name] for part in parts], axis=int(name in SUMS)) for name in parts[0]
+        }
+
+    def own_part(self, arrays: dict[str, np.ndarray], shape: Shape) -> dict[str, np.ndarray]:
+        """Undoes `joined`, which any number of workers may have done."""
+        rows = slice(shape.first_sequence, shape.first_sequence + shape.sequences)
+        states = {name: x[rows] for name, x in arrays.items() if name.startswith("state/")}
+        return (
+            arrays
+            | states
+            | {name: arrays[name][:, self.rank :: self.size].sum(1, keepdims=True) for name in SUMS}
+        )
+
     def claim_device(self, device: str) -> str:
         """Take this worker's share of the machine, and return its device."""
         return device
 
-    def gradient_sharer(self, backend: Backend) -> Callable[[Array], None] | None:
+    def gradient_sum(self, backend: Backend) -> Callable[[Array], None] | None:
         return None
 
 
@@ -77,14 +101,10 @@ class MpiWorkers(Workers):
         machine = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
         if hasattr(os, "sched_getaffinity"):
             os.sched_setaffinity(0, share_of_cores(machine.allgather(os.sched_getaffinity(0)), machine.rank))
-        return device_of_rank(device, machine.rank, 0 if device == "cpu" else gpu_count())
+        return device_of_rank(device, machine.rank)
 
-    def gradient_sharer(self, backend: Backend) -> Callable[[Array], None]:
-        if len(set(self.gather(backend.xp.__name__))) > 1:
-            raise RnnlmError("some workers have a GPU and some have none: set device to cpu or cuda")
-        if backend.xp is not np:
-            return nccl.summing_over_ranks(self.rank, self.size, self._world.bcast)
-        return lambda gradients: self._world.Allreduce(self._mpi.IN_PLACE, gradients)
+    def gradient_sum(self, backend: Backend) -> Callable[[Array], None]:
+        return backend.sum_over_workers(self._world)
 
     def fail(self, error: BaseException) -> None:
         """End the job. Returns only on the leader, when all ranks have failed, so that one reports it."""
@@ -110,27 +130,19 @@ def share_of_cores(given: list[set[int]], rank: int) -> list[int]:
     return np.array_split(cores, sharers)[place].tolist() or [cores[place % len(cores)]]
 
 
-def device_of_rank(device: str, rank: int, visible_gpus: int) -> str:
-    """`rank` counts within a machine. A launcher may show each rank all the GPUs, or only its own."""
-    if not visible_gpus:
-        return device
-    first = int(device.partition(":")[2] or 0)
-    return f"cuda:{first + rank % visible_gpus}"
-
-
 @contextmanager
-def join_workers(train: TrainConfig) -> Iterator[Workers]:
-    if train.workers == 1:
+def join_workers(count: int) -> Iterator[Workers]:
+    if count == 1:
         for name in _LAUNCHER_SIZES:
             if os.environ.get(name, "").isdecimal():
-                _require_ranks(train, int(os.environ[name]))
+                _require_ranks(count, int(os.environ[name]))
         yield Workers()
         return
     workers, level = MpiWorkers(_import_mpi()), logger.level
     if not workers.leads:
         logger.setLevel(logging.ERROR)
     try:
-        _require_ranks(train, workers.size)
+        _require_ranks(count, workers.size)
         yield workers
     except BaseException as error:
         workers.fail(error)
@@ -149,11 +161,9 @@ def _import_mpi() -> Any:
         ) from error
 
 
-def _require_ranks(train: TrainConfig, ranks: int) -> None:
-    if ranks != train.workers:
+def _require_ranks(count: int, ranks: int) -> None:
+    if ranks != count:
         raise InputError(
-            f"train.workers is {train.workers}, but the number of MPI ranks is {ranks}: "
+            f"train.workers is {count}, but the number of MPI ranks is {ranks}: "
             "launch with mpiexec -n N and --set train.workers=N"
         )
-    if train.batch_size < ranks:
-        raise InputError(f"train.batch_size is shared among the workers, so it must be at least {ranks}")

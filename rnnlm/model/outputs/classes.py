@@ -11,6 +11,7 @@ from rnnlm.errors import InputError
 from rnnlm.model.layer import Context, Lexicon
 from rnnlm.model.outputs.softmax import WordLogits, all_logprobs, softmax_loss
 from rnnlm.model.parameters import ParameterSpec
+from rnnlm.reader import Batch
 
 
 class ClassOutput(WordLogits):
@@ -34,6 +35,14 @@ class ClassOutput(WordLogits):
             ),
             self.class_names[1]: ParameterSpec((len(counts),), centre=np.log(counts / counts.sum())),
         }
+
+    def rows_used(self, batch: Batch, fed: dict[str, np.ndarray]) -> np.ndarray:
+        used = np.zeros(len(self.starts) - 1, bool)
+        used[self.class_of[batch.targets]] = True
+        return np.flatnonzero(used.repeat(np.diff(self.starts)))
+
+    def most_rows_used(self, tokens: int) -> int:
+        return int(np.sort(np.diff(self.starts))[-tokens:].sum())
 
     def predict(self, context: Context, x: Array, loss_weights: Array | None) -> Array:
         backend = context.backend

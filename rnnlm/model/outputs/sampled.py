@@ -1,6 +1,7 @@
 """The sampled softmax."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +11,7 @@ from rnnlm.backend.plain import Softmax
 from rnnlm.backend.program import Array
 from rnnlm.model.layer import Context, Phase
 from rnnlm.model.outputs.softmax import SoftmaxOutput, softmax_buffers
-
-# The program option under which a sampled softmax also works out its exact log probabilities.
-EXACT = "exact"
+from rnnlm.reader import Batch
 
 
 def _sample_logit(logit: Value, bias: Value, correction: Value, sample: Value, target: Value) -> Value:
@@ -26,7 +25,8 @@ def _add_product(total: Value, a: Value, b: Value) -> Value:
 class SampledOutput(SoftmaxOutput):
     """A full softmax that trains on each target and a sample of other words, shared by the batch.
 
-    A sampled word's odds are divided by its chance of being sampled, so the normaliser is unbiased.
+    A sampled word's odds are divided by its chance of being sampled, so the normaliser is unbiased. In
+    training, `context.logprob` comes from that estimate.
     """
 
     keys = ("tied", "samples")
@@ -60,12 +60,24 @@ class SampledOutput(SoftmaxOutput):
         fed["samples"][:, 0] = words
         fed["corrections"][:, 0] = -np.log(self.chances[words])
 
+    def rows_used(self, batch: Batch, fed: dict[str, np.ndarray]) -> np.ndarray:
+        return np.append(batch.targets, fed["samples"])
+
+    def most_rows_used(self, tokens: int) -> int:
+        return tokens + self.samples
+
+    def exact_logprobs(self, context: Context, steps: int) -> Array:
+        """In training: record ln P of the targets of the window's first steps under the full softmax."""
+        shape = replace(context.shape, steps=steps)
+        logprob, x = context.backend.zeros(shape.rows, 1), context.values[self.config.inputs[0]][: shape.rows]
+        first_steps = replace(context, shape=shape, targets=context.targets[: shape.rows], logprob=logprob)
+        super().predict(first_steps, context.backend.operand(x), None)
+        return logprob
+
     def predict(self, context: Context, x: Array, loss_weights: Array | None) -> Array:
         if context.phase is not Phase.TRAIN or loss_weights is None:
             return super().predict(context, x, loss_weights)
         backend, count, width = context.backend, self.samples, x.shape[1]
-        with backend.only_with(EXACT):
-            super().predict(context, x, None)
         weight, bias = context.weights.operands[self.names[0]], context.weights[self.names[1]].T
         samples, targets = context.fed["samples"], context.targets
 
@@ -85,7 +97,7 @@ class SampledOutput(SoftmaxOutput):
         backend.map(same, logits[:, count:], target_bias)
         last = backend.array(np.full(targets.shape, count), np.uint32)
         job = Softmax(
-            logits, backend.zeros(1, count + 1), last, context.zeros(1), None, loss_weights, d_logits
+            logits, backend.zeros(1, count + 1), last, context.logprob, None, loss_weights, d_logits
         )
         backend.softmax(job)
 

@@ -90,6 +90,7 @@ class WordLogits(Output):
     def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
         super().__init__(config, input_sizes, lexicon)
         self.names = f"{config.tied or self.name}.weight", f"{self.name}.bias"
+        self.table = self.names[0]
         self.counts = np.maximum(lexicon.counts, 1).astype(np.float64)
 
     def tensors(self) -> dict[str, ParameterSpec]:
