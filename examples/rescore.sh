@@ -13,22 +13,15 @@ if [ $# -lt 3 ]; then
 fi
 model=$1 dev=$2 test=$3
 shift 3
+weights=$(mktemp)
+trap 'rm -f "$weights"' EXIT
 
 echo "== $dev" >&2
-status=0
-report=$(rnnlm rescore --model "$model" --cost "$dev.cost" --ref "$dev.ref" --tune "$@" "$dev.nbest" \
-    2>&1 >/dev/null) || status=$?
-printf '%s\n' "$report" >&2
-[ "$status" -eq 0 ] || exit "$status"
-
-# The first cost file's weight stays as it is, so only these two have changed.
-tuned() {
-    printf '%s\n' "$report" | sed -n "s/^tuned: .* $1 \([^ ]*\).*/\1/p"
-}
+rnnlm rescore --model "$model" --cost "$dev.cost" --ref "$dev.ref" --tune --save-weights "$weights" \
+    "$@" "$dev.nbest" >/dev/null
 
 echo "== $test" >&2
 if [ -e "$test.ref" ]; then
     set -- "$@" --ref "$test.ref"
 fi
-exec rnnlm rescore --model "$model" --cost "$test.cost" "$@" \
-    --lm-weight "$(tuned --lm-weight)" --word-penalty "$(tuned --word-penalty)" "$test.nbest"
+rnnlm rescore --model "$model" --cost "$test.cost" --weights "$weights" "$@" "$test.nbest"

@@ -6,7 +6,7 @@ Whatever needs NumPy is imported on first use, so that `rnnlm --help` is instant
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, overload
 
 from rnnlm.errors import InputError, RnnlmError, Stopped
 
@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from pathlib import Path
 
-    from rnnlm.api import Model
+    from rnnlm.api import Ensemble, Model
     from rnnlm.config import Config
+    from rnnlm.decoding.histories import History, WordScorer
     from rnnlm.decoding.prediction import State
-    from rnnlm.decoding.scoring import Score
+    from rnnlm.decoding.scoring import Score, Surprisal
     from rnnlm.evaluation.dynamic import Dynamic
     from rnnlm.evaluation.text import Evaluation
     from rnnlm.formats.arpa import ArpaModel
@@ -29,14 +30,18 @@ __all__ = [
     "ArpaModel",
     "Config",
     "Dynamic",
+    "Ensemble",
     "EpochResult",
     "Evaluation",
+    "History",
     "InputError",
     "Model",
     "RnnlmError",
     "Score",
     "State",
     "Stopped",
+    "Surprisal",
+    "WordScorer",
     "load",
     "train",
 ]
@@ -47,23 +52,57 @@ _MODULE_OF = {
     "EpochResult": "training.progress",
     "Dynamic": "evaluation.dynamic",
     "Evaluation": "evaluation.text",
+    "Ensemble": "api",
+    "History": "decoding.histories",
+    "WordScorer": "decoding.histories",
     "Model": "api",
+    "Surprisal": "decoding.scoring",
     "Score": "decoding.scoring",
     "State": "decoding.prediction",
 }
 
 
+@overload
 def load(
-    path: str | Path, *, device: str = "auto", precision: Precision = "float32", threads: int | None = None
-) -> Model:
-    """Load a model file, or the best model of a run directory."""
+    path: str | Path, *, device: str = ..., precision: Precision = ..., threads: int | None = ...
+) -> Model: ...
+
+
+@overload
+def load(
+    path: Sequence[str | Path],
+    *,
+    weights: Sequence[float] | None = ...,
+    device: str = ...,
+    precision: Precision = ...,
+    threads: int | None = ...,
+) -> Ensemble: ...
+
+
+def load(
+    path: str | Path | Sequence[str | Path],
+    *,
+    weights: Sequence[float] | None = None,
+    device: str = "auto",
+    precision: Precision = "float32",
+    threads: int | None = None,
+) -> Ensemble:
+    """Load a model file, or the best model of a run directory. Several are mixed, evenly or by `weights`."""
+    from os import PathLike
     from pathlib import Path
 
-    from rnnlm.api import Model
+    from rnnlm.api import Ensemble, Model
     from rnnlm.backend import open_backend
     from rnnlm.model.file import SavedModel
 
-    return Model(SavedModel.read(Path(path).expanduser()), open_backend(device, precision, threads))
+    paths = [path] if isinstance(path, str | PathLike) else path
+    if not paths:
+        raise InputError("there is no model to load")
+    models = [SavedModel.read(Path(path).expanduser()) for path in paths]
+    backend = open_backend(device, precision, threads)
+    return (
+        Model(models[0], backend) if len(models) == 1 and not weights else Ensemble(models, backend, weights)
+    )
 
 
 def train(

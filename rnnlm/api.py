@@ -1,8 +1,10 @@
-"""A trained model on a device, and all that can be asked of it."""
+"""Trained models on a device, and all that can be asked of them."""
 
-import functools
+import math
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, tee
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,11 +12,15 @@ from numpy.typing import ArrayLike
 from rnnlm import defaults
 from rnnlm.backend.plain import Backend
 from rnnlm.config.schema import Mode
-from rnnlm.corpus.text import split_words
-from rnnlm.decoding.prediction import Predictor, State
-from rnnlm.decoding.sampling import Sampler, draw_sentences
-from rnnlm.decoding.scoring import Score, Scorer
-from rnnlm.decoding.trie import SLOTS, TrieScorer
+from rnnlm.corpus.vocab import OOV
+from rnnlm.decoding import prediction
+from rnnlm.decoding.histories import WordScorer
+from rnnlm.decoding.interpolation import Interpolation
+from rnnlm.decoding.pool import StatePool
+from rnnlm.decoding.prediction import State
+from rnnlm.decoding.sampling import Extent, Sampler, draw_texts
+from rnnlm.decoding.scoring import Score, Scorer, Surprisal, by_word
+from rnnlm.decoding.spelling import Speller
 from rnnlm.errors import InputError
 from rnnlm.evaluation.dynamic import Dynamic
 from rnnlm.evaluation.evaluator import Evaluator
@@ -25,48 +31,97 @@ from rnnlm.model.file import SavedModel
 from rnnlm.model.layer import Shape
 from rnnlm.model.parameters import Weights
 
-SAMPLING_SEQUENCES = 32
-STEP_SEQUENCES = 256
+SENTENCES_A_GROUP = 4096
+
+Item = TypeVar("Item")
 
 
-class Model:
-    """Get one from `rnnlm.load`. It reuses its buffers, so give each thread its own."""
+class Ensemble:
+    """Models whose probabilities are averaged, unit by unit. Get one from `rnnlm.load`.
 
-    def __init__(self, saved: SavedModel, backend: Backend) -> None:
-        self.saved, self.backend, self.vocabulary = saved, backend, saved.vocabulary
-        self._weights = weights = Weights(backend, saved.graph.tensors)
-        weights.upload(saved.tensors)
-        Evaluator(saved.graph, weights, Shape(4, 8)).verify()
-        self._trie = TrieScorer(saved, weights)
-        self._predictors = functools.cache(lambda sequences: Predictor(saved.graph, weights, sequences))
+    Threads may share it, and then take turns on the device.
+    """
+
+    def __init__(
+        self, models: Sequence[SavedModel], backend: Backend, weights: Sequence[float] | None = None
+    ) -> None:
+        if len({(saved.vocabulary.unit, saved.vocabulary.sentencepiece_model) for saved in models}) != 1:
+            raise InputError("to be mixed, models need the same data.unit, and the same pieces if any")
+        self.backend, self.vocabulary = backend, models[0].vocabulary
+        self.model_weights = None if weights is None else _shares(weights, len(models))
+        self.members = [(saved, _uploaded(saved, backend)) for saved in models]
+        self._lock = threading.RLock()
+        self._pools = [StatePool(*member, self._lock) for member in self.members]
 
     def score(
         self,
         sentences: Iterable[str],
         *,
+        mode: Mode = "sentence",
         unk_penalty: float = defaults.UNK_PENALTY,
         arpa: ArpaModel | None = None,
         arpa_weight: float = defaults.ARPA_WEIGHT,
     ) -> list[float]:
-        """ln P of each sentence, with its </s>, each from a fresh state."""
-        if isinstance(sentences, str):
-            raise TypeError("score takes a list of sentences, not one string")
-        remaining = iter(sentences)
-        groups = iter(lambda: [*islice(remaining, SLOTS)], [])
-        scored = self.score_groups(groups, unk_penalty=unk_penalty, arpa=arpa, arpa_weight=arpa_weight)
+        """ln P of each sentence, with its </s>: from a fresh state, or in stream mode from the last one's."""
+        remaining = iter(_not_a_string(sentences, "score takes a list of sentences"))
+        groups = iter(lambda: [*islice(remaining, SENTENCES_A_GROUP)], [])
+        scored = self.score_groups(
+            groups, mode=mode, unk_penalty=unk_penalty, arpa=arpa, arpa_weight=arpa_weight
+        )
         return [score.logprob for group in scored for score in group]
 
     def score_groups(
         self,
         groups: Iterable[Sequence[str]],
         *,
+        mode: Mode = "sentence",
         unk_penalty: float = defaults.UNK_PENALTY,
         arpa: ArpaModel | None = None,
         arpa_weight: float = defaults.ARPA_WEIGHT,
     ) -> Iterator[list[Score]]:
-        """`score`, word by word, for a stream: each group is answered before the next is asked for."""
-        scorer = Scorer(self._trie, self.vocabulary, unk_penalty, arpa, arpa_weight)
-        return (scorer([*map(split_words, sentences)]) for sentences in groups)
+        """`score`, unit by unit, for a stream: each group is answered before the next is asked for."""
+        usage = "score_groups takes lists of sentences"
+        scorer, in_a_row = Scorer(self.interpolation(unk_penalty, arpa, arpa_weight)), _is_stream(mode)
+        return (
+            scorer([*map(self.vocabulary.split, _not_a_string(sentences, usage))], in_a_row)
+            for sentences in _not_a_string(groups, usage)
+        )
+
+    def surprisals(self, sentences: Iterable[str], **options: Any) -> list[list[Surprisal]]:
+        """Each word's surprisal, and each </s>'s, with no penalty. The options are those of `score`."""
+        return next(
+            self.surprisal_groups([[*_not_a_string(sentences, "surprisals takes sentences")]], **options)
+        )
+
+    def surprisal_groups(
+        self, groups: Iterable[Sequence[str]], **options: Any
+    ) -> Iterator[list[list[Surprisal]]]:
+        """`surprisals` for a stream, as `score_groups` is `score`."""
+        speller, (scored, written) = Speller(self.vocabulary), tee(groups)
+        for scores, sentences in zip(
+            self.score_groups(scored, unk_penalty=0, **options), written, strict=True
+        ):
+            yield [
+                by_word(score, speller.words(sentence), self.unknown(score.units))
+                for score, sentence in zip(scores, sentences, strict=True)
+            ]
+
+    def unknown(self, units: Sequence[str]) -> list[bool]:
+        """Whether each unit is outside the vocabulary, or in a mixture any one of the vocabularies."""
+        return [
+            OOV in ids for ids in zip(*(pool.vocabulary.lookup(units) for pool in self._pools), strict=True)
+        ]
+
+    def word_scorer(
+        self,
+        *,
+        units: bool = False,
+        unk_penalty: float = defaults.UNK_PENALTY,
+        arpa: ArpaModel | None = None,
+        arpa_weight: float = defaults.ARPA_WEIGHT,
+    ) -> WordScorer:
+        """For decoders that ask for one word at a time, or with `units` for one piece or character."""
+        return WordScorer(self.interpolation(unk_penalty, arpa, arpa_weight), units)
 
     def perplexity(
         self,
@@ -83,7 +138,23 @@ class Model:
         if arpa is not None:
             check_mixture(self.vocabulary, arpa, arpa_weight or 0.0)
         settings = Dynamic() if dynamic is True else dynamic or None
-        return evaluate(self.saved, self._weights, text, mode or self.saved.mode, settings, arpa, arpa_weight)
+        ((saved, weights),) = self.members
+        with self._lock:
+            return evaluate(saved, weights, text, mode or saved.mode, settings, arpa, arpa_weight)
+
+    def interpolation(self, unk_penalty: float, arpa: ArpaModel | None, arpa_weight: float) -> Interpolation:
+        """What the scorers in `rnnlm.decoding` are made from."""
+        if arpa is not None and not isinstance(arpa, ArpaModel):
+            raise TypeError("arpa takes an ArpaModel, such as rnnlm.ArpaModel(path)")
+        return Interpolation(self._pools, self.model_weights, unk_penalty, arpa, arpa_weight)
+
+
+class Model(Ensemble):
+    """One model, which can also give whole distributions and draw from them."""
+
+    def __init__(self, saved: SavedModel, backend: Backend) -> None:
+        super().__init__([saved], backend)
+        self.saved, self._pool = saved, self._pools[0]
 
     def sample(
         self,
@@ -95,40 +166,68 @@ class Model:
         top_p: float = 1.0,
         seed: int | None = None,
         max_length: int = defaults.SAMPLE_LENGTH,
+        length: int | None = None,
     ) -> list[str]:
-        """Draw sentences that begin with `prompt`, each to its </s> or for `max_length` more units."""
-        return [*self.sample_stream(count, Sampler(temperature, top_k, top_p), prompt, seed, max_length)]
+        """Draw sentences that begin with `prompt`, each to its </s> or for `max_length` more units.
+
+        Given a `length`, draw passages of that many units, across line ends.
+        """
+        sampler = Sampler(temperature, top_k, top_p)
+        return [*self.sample_stream(count, sampler, prompt, seed, max_length, length)]
 
     def sample_stream(
-        self, count: int, sampler: Sampler, prompt: str, seed: int | None, max_length: int
+        self,
+        count: int,
+        sampler: Sampler,
+        prompt: str,
+        seed: int | None,
+        max_length: int,
+        length: int | None = None,
     ) -> Iterator[str]:
-        """The sentences of `sample`, each as soon as it is done."""
-        if count < 0 or max_length < 1 or (seed or 0) < 0:
+        """The texts of `sample`, each as soon as it is done."""
+        extent = Extent(
+            max_length if length is None else length, length is not None, self.saved.mode == "stream"
+        )
+        if count < 0 or extent.units < 1 or (seed or 0) < 0:
             raise InputError("sampling needs a count and a seed from 0 up, and a length from 1 up")
-        predictor = self._predictor(min(count, SAMPLING_SEQUENCES))
-        words = split_words(prompt)
-        return draw_sentences(predictor, self.vocabulary, sampler, words, count, max_length, seed)
+        return draw_texts(self._pool, sampler, prompt, count, extent, seed)
 
     def encode(self, sentence: str) -> list[int]:
         """The ids of a sentence's units, without </s>."""
-        return self.vocabulary.encode(split_words(sentence))
+        return self.vocabulary.encode(self.vocabulary.split(sentence))
 
     def start(self) -> tuple[np.ndarray, State]:
         """ln P of each first word, [1, V], and the state of that one empty hypothesis."""
-        return self._predictor(1).step(np.array([self.vocabulary.eos]), None)
+        return prediction.start(self._pool)
 
     def step(self, ids: ArrayLike, state: State) -> tuple[np.ndarray, State]:
         """Extend each hypothesis by a word. Returns ln P of the next, [hypotheses, V], and the state."""
-        words = np.atleast_1d(ids)
-        if words.shape != (len(state),) or words.dtype.kind not in "iu":
-            raise InputError(f"step needs one word id for each of the state's {len(state)} hypotheses")
-        if words.min() < 0 or words.max() >= len(self.vocabulary):
-            raise InputError(f"word ids must be from 0 to {len(self.vocabulary) - 1}")
-        if len(words) <= STEP_SEQUENCES:
-            return self._predictor(len(words)).step(words, state)
-        parts = [slice(first, first + STEP_SEQUENCES) for first in range(0, len(words), STEP_SEQUENCES)]
-        logprobs, states = zip(*(self.step(words[part], state[part]) for part in parts), strict=True)
-        return np.concatenate(logprobs), State.join(states)
+        return prediction.step(self._pool, ids, state)
 
-    def _predictor(self, sequences: int) -> Predictor:
-        return self._predictors(1 << max(sequences - 1, 0).bit_length())
+
+def _uploaded(saved: SavedModel, backend: Backend) -> Weights:
+    weights = Weights(backend, saved.graph.tensors)
+    weights.upload(saved.tensors)
+    Evaluator(saved.graph, weights, Shape(4, 8)).verify()
+    return weights
+
+
+def _shares(weights: Sequence[float], models: int) -> tuple[float, ...]:
+    if len(weights) != models:
+        raise InputError(f"there must be one weight for each model, not {len(weights)} for {models}")
+    if not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
+        raise InputError(f"the models' weights must be numbers from 0 up, and not all 0: {[*weights]}")
+    return tuple(weight / sum(weights) for weight in weights)
+
+
+def _is_stream(mode: Mode) -> bool:
+    if mode not in ("sentence", "stream"):
+        raise InputError(f"the mode must be sentence or stream, not {mode!r}")
+    return mode == "stream"
+
+
+def _not_a_string(items: Iterable[Item], usage: str) -> Iterable[Item]:
+    """A string would pass for a list of its letters."""
+    if isinstance(items, str | bytes):
+        raise TypeError(f"{usage}, not one string")
+    return items

@@ -119,3 +119,26 @@ def test_scores_follow_the_back_off_rule(load, order):
     padded = [("<s>", *(word if word in words else "<unk>" for word in s), "</s>") for s in sentences]
     wanted = [expected(tokens[:end][-order:]) for tokens in padded for end in range(2, len(tokens) + 1)]
     assert log10s(load(f"\\data\\\n{header}{body}\\end\\\n"), sentences) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    "spellings", [("<S>", "</S>", "<Unk>"), ("!SENT_START", "!SENT_END", "<UNK>"), ("<s>", "<eos>", "<unk>")]
+)
+def test_other_tools_markers(load, spellings):
+    bos, eos, unk = spellings
+    model = load(ARPA.replace("<s>", bos).replace("</s>", eos).replace("<unk>", unk))
+    assert model.score(SENTENCES).logprobs / math.log(10) == pytest.approx(LOG10S)
+
+
+def test_eos_beside_the_usual_marker_is_a_word(load):
+    model = load(ARPA.replace("b\n", "<eos>\n"))
+    assert model.score([["café", "<eos>"]]).logprobs / math.log(10) == pytest.approx(LOG10S[:3])
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [("iARPA\n\n" + ARPA, "iARPA"), ("qARPA 2 256 256\n" + ARPA, "qARPA"), (b"mmap lm http\0\xff", "KenLM")],
+)
+def test_files_that_only_look_like_arpa_are_named(load, content, kind):
+    with pytest.raises(InputError, match=kind):
+        load(content)

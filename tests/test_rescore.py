@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tiny_models import run, save_tiny_model
 
 import rnnlm
-from rnnlm.decoding.word_errors import edit_distances
+from rnnlm.decoding.word_errors import edit_distance
 
 NBEST = "s-a-1 the market fell\ns-a-2 the market rose\nb-1 a b\nb-2\nb-3 a c\n"
 COSTS = "b-3 1\ns-a-1 2\ns-a-2 1.5e0\nb-1 1\nb-2 3\n"
@@ -47,6 +47,44 @@ def test_mikolovs_lists_repeat_the_id(rescore):
     assert result.stdout == "1 b\n2 c\n"
 
 
+def test_ids_are_never_merged_on_a_guess(rescore):
+    once = "12-345-0000 a\n12-345-0001 b\n"
+    with pytest.raises(rnnlm.InputError, match="--nbest-format"):
+        rescore(nbest=once)
+    assert rescore("--nbest-format mikolov", nbest=once).stdout == once
+    assert rescore("--nbest-format kaldi --lm-weight 0", nbest=once).stdout == "12-345 a\n"
+    assert rescore("--lm-weight 0", nbest="12-345-0000 a\n12-345-0000 c\n12-345-0001 b\n").stdout == once
+
+
+def test_markers_are_neither_words_nor_errors(rescore):
+    nbest = "u-1 a\nu-2 !SENT_START the <eos> <UNK> </S>\n"
+    result = rescore(
+        "--lm-weight 0 --word-penalty -1 --ref ref", nbest=nbest, ref="u <S> the <unk> !SENT_END\n"
+    )
+    assert result.stdout == "u the <eos> <UNK>\n"
+    assert "rescored   WER 0.00% (0 errors in 2 words)" in result.stderr
+
+
+def test_spare_references_are_counted_and_left_out(rescore, caplog):
+    assert rescore("--ref ref", ref=REFERENCES + "c a a\n").stderr == rescore("--ref ref").stderr
+    assert "scoring 2 of the 3 utterances" in caplog.text
+
+
+def test_a_stream_carries_each_winner(rescore):
+    model, hypotheses, winners = rnnlm.load(".", device="cpu"), ["a", "b", "c", "the", "fell", "$5"], []
+    costs = [*model.score(hypotheses)]  # these cancel the scores from a fresh state
+    for _ in range(4):
+        totals = [
+            cost - model.score([*winners, text], mode="stream")[-1]
+            for text, cost in zip(hypotheses, costs, strict=True)
+        ]
+        winners.append(hypotheses[np.argmin(totals)] if winners else "fell")
+    rows = [(f"u{u}-{n + 1}", text, costs[n]) for u in range(1, 4) for n, text in enumerate(hypotheses)]
+    nbest = "u0-1 fell\n" + "".join(f"{id_} {text}\n" for id_, text, _ in rows)
+    listed = "u0-1 0\n" + "".join(f"{id_} {cost}\n" for id_, _, cost in rows)
+    assert rescore("--mode stream --cost costs", nbest, listed).stdout.split()[1::2] == winners
+
+
 def test_error_rates(rescore):
     report = rescore("--cost costs --lm-weight 0 --word-penalty 2 --ref ref").stderr.splitlines()
     assert report == [
@@ -57,11 +95,15 @@ def test_error_rates(rescore):
 
 
 def test_tuning_prints_options_that_repeat_its_result(rescore):
-    tuned = rescore("--cost costs --lm-weight 50 --word-penalty 50 --ref ref --tune")
+    tuned = rescore("--cost costs --lm-weight 50 --word-penalty 50 --ref ref --tune --save-weights w.toml")
     options, *report = tuned.stderr.splitlines()
     assert "rescored   WER 16.67%" in tuned.stderr
     again = rescore(options.removeprefix("tuned:") + " --ref ref")
     assert (again.stdout, again.stderr.splitlines()) == (tuned.stdout, report)
+    assert rescore("--cost costs --weights w.toml").stdout == tuned.stdout
+    assert rescore("--cost costs --weights w.toml --word-penalty 1e6").stdout.endswith("b\n")
+    with pytest.raises(rnnlm.InputError, match="tuned with 1 --cost"):
+        rescore("--weights w.toml")
     assert rescore("--tune").exit_code == 2
 
 
@@ -101,5 +143,5 @@ def levenshtein(a, b):
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.text("abc", max_size=8), st.lists(st.text("abcd", max_size=8), min_size=1, max_size=4))
 def test_edit_distances(reference, hypotheses):
-    distances = edit_distances([*reference], [[*hypothesis] for hypothesis in hypotheses])
-    assert distances.tolist() == [levenshtein(reference, hypothesis) for hypothesis in hypotheses]
+    distances = [edit_distance([*reference], [*hypothesis]) for hypothesis in hypotheses]
+    assert distances == [levenshtein(reference, hypothesis) for hypothesis in hypotheses]

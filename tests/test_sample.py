@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from tiny_models import run, save_tiny_model
+from tiny_models import WORDS, on_cpu, run, save_tiny_model, tiny_model, tiny_speller
 
 import rnnlm
 from rnnlm.decoding.sampling import Sampler
@@ -74,3 +74,37 @@ def test_the_prompt_conditions_what_follows(tmp_path):
 def test_bad_settings_are_refused(keys):
     with pytest.raises(rnnlm.InputError):
         Sampler(**keys)
+
+
+def test_sampling_shares_no_state_with_other_calls():
+    model = on_cpu(tiny_model())
+    texts = []
+    for text in model.sample_stream(40, Sampler(), "", 1, 20):
+        model.step([3] * 32, model.start()[1][[0] * 32])
+        texts.append(text)
+    assert texts == model.sample(40, seed=1, max_length=20)
+
+
+@pytest.mark.parametrize("unit", ["char", "byte"])
+def test_a_passage_has_its_length_and_keeps_the_prompts_white_space(unit):
+    model, prompt = on_cpu(tiny_speller(unit, mode="stream")), "  the\n\tmarket "
+    (text,) = model.sample(prompt=prompt, length=900, seed=0)
+    drawn = text.removeprefix(prompt).replace("<unk>", "?") if unit == "char" else text.removeprefix(prompt)
+    assert text.startswith(prompt)
+    assert len(drawn.encode(errors="surrogateescape")) == 900
+    assert "\n" in drawn
+
+
+@pytest.mark.parametrize("mode", ["sentence", "stream"])
+def test_a_passage_carries_the_state_as_training_did(mode):
+    model = on_cpu(tiny_model("gru", mode))
+    after_break = [model.sample(9, prompt=f"{line}\n", length=30, seed=0) for line in ("a a a", "the fell")]
+    first, second = ([text.partition("\n")[2] for text in texts] for texts in after_break)
+    assert (first == second) == (mode == "sentence")
+    assert all(len(text.split()) + text.count("\n") == 30 for text in first)
+
+
+def test_blanks_are_never_drawn():
+    model = on_cpu(tiny_model(words=[*WORDS, "<blk>"], reserved=[len(WORDS)]))
+    (text,) = model.sample(length=300, seed=0)
+    assert len(text.split()) + text.count("\n") == 300

@@ -1,3 +1,4 @@
+import csv
 import json
 import math
 import selectors
@@ -9,10 +10,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from networks import MODELS
-from tiny_models import ARPA, reference_logprobs, run, save_tiny_model
+from tiny_models import (
+    ARPA,
+    WORDS,
+    on_cpu,
+    reference_logprobs,
+    run,
+    save_tiny_model,
+    slots_in_use,
+    tiny_model,
+    tiny_speller,
+)
 
 import rnnlm
-from rnnlm.decoding import scoring, trie
+from rnnlm.decoding import pool, scoring, trie
 from rnnlm.model.file import SavedModel
 
 
@@ -46,32 +57,36 @@ def test_a_score_does_not_depend_on_its_neighbours(model, phrases):
 
 @pytest.mark.parametrize("kind", ["lstm", "tanh"])
 def test_more_branches_than_sequences_and_slots(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(trie, "SEQUENCES", (1, 4))
-    monkeypatch.setattr(trie, "SLOTS", 25)
+    monkeypatch.setattr(pool, "SEQUENCES", (1, 4))
+    monkeypatch.setattr(pool, "FIRST_CAPACITY", 4)
+    monkeypatch.setattr(trie, "SENTENCES_AT_ONCE", 25)
+    monkeypatch.setattr(trie, "STATES_AT_ONCE", 9)
     model = rnnlm.load(save_tiny_model(tmp_path, kind), device="cpu")
     random = np.random.default_rng(0)
     sentences = [" ".join(random.choice(["a", "b", "c"], random.integers(7))) for _ in range(80)]
     assert model.score(sentences) == expected(model, sentences)
+    assert slots_in_use(model) == 0
 
 
 def test_a_shared_prefix_is_computed_once(model, monkeypatch):
-    computed, original = [], trie._Window.run
+    computed, original = [], pool.StatePool.advance
 
-    def counting(window, inputs, *others, **keys):
-        computed.append(inputs.size)
-        return original(window, inputs, *others, **keys)
+    def counting(states, sources, units, into):
+        computed.append(units.size)
+        return original(states, sources, units, into)
 
-    monkeypatch.setattr(trie._Window, "run", counting)
+    monkeypatch.setattr(pool.StatePool, "advance", counting)
     model.score(["a b " * 50 + last for last in ("a", "b", "c", "c")])
-    assert sum(computed) == 101 + 3
+    assert sum(computed) == 100 + 3
 
 
 def test_repeats_are_not_computed_again_and_memory_is_bounded(model, monkeypatch):
     monkeypatch.setattr(scoring, "REMEMBERED_TOKENS", 10)
-    scorer = scoring.Scorer(trie.TrieScorer(model.saved, model._weights), model.vocabulary, 0, None, 0)
+    scorer = scoring.Scorer(model.interpolation(0, None, 0))
     scores = {scorer([["the", "market"], ["a"] * length])[0].logprob for length in range(10, 30)}
     assert len(scores) == 1
-    assert len(scorer._recent) + len(scorer._older) <= 4
+    (network,) = scorer._networks
+    assert len(network._recent) + len(network._older) <= 4
 
 
 def test_a_very_long_line_is_its_stream(model):
@@ -127,6 +142,7 @@ def test_formats(path, model):
         "logprob": pytest.approx(first),
         "units": ["the", "café", "</s>"],
         "logprobs": pytest.approx(reference_logprobs(model.saved, "the café"), rel=1e-5),
+        "oov": [False, False, False],
     }
 
 
@@ -146,3 +162,50 @@ def test_a_program_that_writes_a_line_and_waits_is_answered(path, model):
             assert waiting.select(timeout=300)
             assert [float(process.stdout.readline())] == expected(model, [line])
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("kind", ["lstm", "tanh"])
+def test_a_stream_carries_the_state_across_lines_and_groups(kind, monkeypatch):
+    monkeypatch.setattr(trie, "STATES_AT_ONCE", 7)
+    model, sentences = on_cpu(tiny_model(kind)), ["the market", "", "a b c " * 9, "the market"]
+    groups = model.score_groups([sentences[:1], sentences[1:]], mode="stream")
+    logprobs = np.concatenate([score.logprobs for scores in groups for score in scores])
+    assert logprobs == pytest.approx(reference_logprobs(model.saved, *sentences), rel=1e-5)
+
+
+def test_several_models_mix_word_by_word(path, model, tmp_path):
+    other = tiny_model("gru", words=[*WORDS[:2], "zebra", *WORDS[:2:-1]])
+    other.save(tmp_path / "best.safetensors")
+    first = np.exp(reference_logprobs(model.saved, "the zebra") - [0, 10, 0])
+    second = np.exp(reference_logprobs(other, "the zebra") - [10, 0, 0])
+    both = "--model", path, "--model", tmp_path
+    for options, share in ([], 0.5), (["--model-weights", "7,3"], 0.7), (["--model-weights", "0,1"], 0):
+        result = run("score", *both, *options, stdin="the zebra\n")
+        assert float(result.stdout) == pytest.approx(
+            np.log(share * first + (1 - share) * second).sum(), rel=1e-5
+        )
+    for weights in ("1", "1,-1", "0,0", "1,nan"):
+        with pytest.raises(rnnlm.InputError, match="weight"):
+            run("score", *both, "--model-weights", weights)
+    with pytest.raises(rnnlm.InputError, match=r"same data\.unit"):
+        on_cpu(other, tiny_speller("char"))
+    assert "sample takes one --model" in run("sample", *both).stderr
+
+
+@pytest.mark.parametrize("unit", ["word", "char", "sentencepiece", "byte"])
+def test_a_table_has_each_words_surprisal(tmp_path, unit):
+    saved = tiny_model() if unit == "word" else tiny_speller(unit)
+    saved.save(tmp_path / "best.safetensors")
+    table = run("score", "--model", tmp_path, "--format", "table", stdin='the "zebra\n\nmarket\n').stdout
+    rows = [*csv.DictReader(table.splitlines(), delimiter="\t")]
+    assert [row["word"] for row in rows] == ["the", '"zebra', "</s>", "</s>", "market", "</s>"]
+    assert "".join(row["line"] for row in rows) == "111233"
+    assert "".join(row["oov"] for row in rows) == ("000000" if unit == "byte" else "010000")
+    bits, first = reference_logprobs(saved, 'the "zebra') / -math.log(2), len(saved.vocabulary.units(["the"]))
+    wanted = [bits[:first].sum(), bits[first:-1].sum(), bits[-1]]
+    assert [float(row["surprisal"]) for row in rows[:3]] == pytest.approx(wanted, rel=1e-5)
+
+
+def test_json_marks_unknown_words_and_echoes_markers(path):
+    fields = json.loads(run("score", "--model", path, "--format", "json", stdin="<S> <UNK> yak <eos>").stdout)
+    assert (fields["units"], fields["oov"]) == (["<UNK>", "yak", "</s>"], [False, True, False])

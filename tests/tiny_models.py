@@ -1,10 +1,14 @@
 """Untrained models small enough for every test, and a slow, obvious way to score with them."""
 
+import io
+
 import numpy as np
 from click.testing import CliRunner
 from msgspec import convert
 from networks import MODELS
 
+import rnnlm
+from rnnlm.backend import open_backend
 from rnnlm.backend.plain import Backend
 from rnnlm.cli import group
 from rnnlm.config.schema import ModelSettings
@@ -51,6 +55,34 @@ def tiny_model(kind="lstm", mode="sentence", words=WORDS, blank_lines="skip", **
     )
 
 
+def tiny_speller(unit, kind="lstm", mode="sentence"):
+    """A model of characters, pieces or bytes."""
+    if unit == "char":
+        return tiny_model(kind, mode, ["</s>", "<unk>", "<space>", *"abcefhklmrt"], unit=unit)
+    if unit == "byte":
+        bytes_ = Vocabulary.of_bytes()
+        return tiny_model(kind, mode, bytes_.words, unit=unit, spellings=bytes_.spellings, fixed_ids=True)
+    import sentencepiece
+
+    stored = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the market fell", "a b c the market"] * 9),
+        model_writer=stored,
+        vocab_size=18,
+        hard_vocab_limit=False,
+        bos_id=-1,
+        minloglevel=2,
+    )
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue())
+    words = [*map(pieces.id_to_piece, range(len(pieces)))]
+    return tiny_model(kind, mode, words, unit=unit, sentencepiece_model=stored.getvalue())
+
+
+def on_cpu(*models, weights=None):
+    backend = open_backend("cpu", "float32")
+    return rnnlm.Model(*models, backend) if len(models) == 1 else rnnlm.Ensemble(models, backend, weights)
+
+
 def save_tiny_model(directory, *settings, **keys):
     path = directory / "best.safetensors"
     tiny_model(*settings, **keys).save(path)
@@ -68,9 +100,14 @@ def reference_logprobs(saved, *sentences):
     return Evaluator(saved.graph, weights, Shape(len(targets), 1)).logprobs(batch)[:, 0]
 
 
+def slots_in_use(model):
+    """Beyond the three that a pool always holds."""
+    return sum(len(pool._normalisers) - len(pool._free) - 3 for pool in model._pools)
+
+
 def run(*arguments, stdin=None):
     """Run a command in this process. A failure that users would see as a message is raised."""
     words = [*map(str, arguments)]
-    if words[0] in ("eval", "score", "rescore", "sample"):
+    if words[0] in ("eval", "score", "rescore", "lattice", "sample"):
         words += ["--device", "cpu"]
     return CliRunner().invoke(group, words, input=stdin, catch_exceptions=False)

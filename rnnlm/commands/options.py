@@ -25,8 +25,53 @@ def _together(*options: Decorator) -> Decorator:
 
 
 def model_option(required: bool = True) -> Decorator:
+    """For commands that take one model. Left to itself, click would drop all but the last."""
+
+    def only_one(context: click.Context, _: click.Parameter, paths: tuple[Path, ...]) -> Path | None:
+        if len(paths) > 1:
+            raise click.UsageError(f"{context.info_name} takes one --model, not {len(paths)}")
+        return paths[0] if paths else None
+
     return click.option(
-        "--model", "model_path", type=PATH, required=required, help="A model file, or a run directory."
+        "--model",
+        "model_path",
+        type=PATH,
+        required=required,
+        multiple=True,
+        callback=only_one,
+        help="A model file, or a run directory.",
+    )
+
+
+def models_option(required: bool = True) -> Decorator:
+    def numbers(context: click.Context, _: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+        try:
+            return None if text is None else tuple(map(float, text.split(",")))
+        except ValueError:
+            raise click.BadParameter(f"expected numbers such as 0.7,0.3, not {text!r}") from None
+
+    return _together(
+        click.option(
+            "--model",
+            "model_paths",
+            type=PATH,
+            required=required,
+            multiple=True,
+            help="A model file, or a run directory. Repeat it to mix several.",
+        ),
+        click.option(
+            "--model-weights", metavar="W,W...", callback=numbers, help="Each model's share.  [default: even]"
+        ),
+    )
+
+
+def mode_option(carried: str) -> Decorator:
+    return click.option(
+        "--mode",
+        type=click.Choice(["sentence", "stream"]),
+        default="sentence",
+        show_default=True,
+        help=f"In a stream, the state carries from {carried} to the next.",
     )
 
 
@@ -56,6 +101,12 @@ unk_penalty_option = click.option(
     default=defaults.UNK_PENALTY,
     show_default=True,
     help="Taken off the ln P of each unknown word.",
+)
+tuning_options = _together(
+    click.option("--ref", type=PATH, help="References, `utt w1 w2 ...`: report word error rates."),
+    click.option("--tune", is_flag=True, help="Search for the weights that make the fewest errors on --ref."),
+    click.option("--save-weights", type=PATH, help="Write the weights that --tune finds to this file."),
+    click.option("--weights", "weights_path", type=PATH, help="Use the weights that --save-weights wrote."),
 )
 
 

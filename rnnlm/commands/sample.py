@@ -7,13 +7,13 @@ import click
 
 import rnnlm
 from rnnlm import defaults
-from rnnlm.commands.options import device_options, model_option, print_lines
+from rnnlm.commands.options import device_options, model_option, print_lines, was_given
 
 
 @click.command("sample", context_settings={"show_default": True})
 @model_option()
-@click.option("--count", "-n", type=click.IntRange(min=0), default=1, help="How many sentences.")
-@click.option("--prompt", default="", help="The words that each sentence begins with.")
+@click.option("--count", "-n", type=click.IntRange(min=0), default=1, help="How many sentences or passages.")
+@click.option("--prompt", default="", help="The text that each begins with.")
 @click.option("--temperature", type=click.FloatRange(min=0), default=1.0, help="0 takes the likeliest word.")
 @click.option("--top-k", type=click.IntRange(min=1), help="Draw from only this many of the likeliest words.")
 @click.option(
@@ -29,6 +29,9 @@ from rnnlm.commands.options import device_options, model_option, print_lines
     default=defaults.SAMPLE_LENGTH,
     help="Cut a sentence off after drawing this many units.",
 )
+@click.option(
+    "--length", type=click.IntRange(min=1), help="Draw a passage of this many units, across line ends."
+)
 @device_options
 def command(
     model_path: Path,
@@ -39,11 +42,14 @@ def command(
     top_p: float,
     seed: int | None,
     max_length: int,
+    length: int | None,
     **device: Any,
 ) -> None:
-    """Generate text, one sentence a line."""
+    """Generate text, one sentence a line, or with --length a passage."""
     from rnnlm.decoding.sampling import Sampler
 
-    sampler = Sampler(temperature, top_k, top_p)
-    for sentence in rnnlm.load(model_path, **device).sample_stream(count, sampler, prompt, seed, max_length):
-        print_lines([sentence])
+    if length and was_given("max_length"):
+        raise click.UsageError("give --length or --max-length, not both")
+    sampler, model = Sampler(temperature, top_k, top_p), rnnlm.load(model_path, **device)
+    for text in model.sample_stream(count, sampler, prompt, seed, max_length, length):
+        print_lines([text])

@@ -2,74 +2,77 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from rnnlm.decoding.word_errors import WordErrors
+from rnnlm.decoding.scoring import Scorer
 from rnnlm.errors import InputError
 from rnnlm.formats.nbest import NbestLists
 
+_SENTENCES_AT_ONCE = 4096
 # In units of the weight at which a cost counts for as much as the fixed one.
 _COARSE = np.append(0, 2.0 ** np.arange(-7, 8))
 _FINE = np.array([0.7, 0.85, 0.95, 1, 1.05, 1.2, 1.4])
 
 
-class Weights(NamedTuple):
-    costs: tuple[float, ...]
-    lm: float
-    word_penalty: float
+@dataclass(frozen=True)
+class Candidates:
+    """Hypotheses in columns, utterance after utterance. The last of their costs is the number of words."""
 
-    def flat(self) -> list[float]:
-        return [*self.costs, self.lm, self.word_penalty]
+    costs: np.ndarray  # [kinds of cost, hypotheses]
+    sizes: np.ndarray  # each utterance's number of hypotheses
 
+    @property
+    def starts(self) -> np.ndarray:
+        return self.sizes.cumsum() - self.sizes
 
-class Rescorer:
-    def __init__(self, lists: NbestLists, costs: Sequence[np.ndarray], logprobs: Sequence[float]) -> None:
-        self.lists = lists
-        words = [len(sentence.split()) for sentence in lists.sentences]
-        self.costs = np.array([*costs, np.negative(logprobs), words], np.float64)
-
-    def choose(self, weights: Weights) -> np.ndarray:
-        """Each utterance's row with the lowest total. Of equals, the first pass's earliest wins."""
+    def choose(self, weights: Sequence[float]) -> np.ndarray:
+        """Each utterance's hypothesis with the lowest total. Of equals, the earliest wins."""
         # Not a matrix product, whose rounding may differ between equal columns.
         with np.errstate(all="ignore"):
-            totals = (np.array(weights.flat())[:, None] * self.costs).sum(axis=0)
+            totals = (np.array(weights)[:, None] * self.costs).sum(axis=0)
         if not np.isfinite(totals).all():
-            raise InputError(f"the weighted costs are not finite under the weights {weights.flat()}")
-        starts = self.lists.starts
-        lowest = np.flatnonzero(totals == np.minimum.reduceat(totals, starts).repeat(self.lists.sizes))
+            raise InputError(f"the weighted costs are not finite under the weights {[*weights]}")
+        starts = self.starts
+        lowest = np.flatnonzero(totals == np.minimum.reduceat(totals, starts).repeat(self.sizes))
         return lowest[lowest.searchsorted(starts)]
 
     def spreads(self) -> np.ndarray:
         """How much each cost typically varies within an utterance."""
-        starts = self.lists.starts
+        starts = self.starts
         ranges = np.maximum.reduceat(self.costs, starts, 1) - np.minimum.reduceat(self.costs, starts, 1)
         return np.array([np.median(row[row > 0]) if row.any() else 1.0 for row in ranges])
 
 
-def total_errors(rescorer: Rescorer, errors: WordErrors, weights: Weights) -> dict[str, int]:
-    starts = rescorer.lists.starts
-    return {
-        "first pass": int(errors.counts[starts].sum()),
-        "rescored": int(errors.counts[rescorer.choose(weights)].sum()),
-        "oracle": int(np.minimum.reduceat(errors.counts, starts).sum()),
-    }
+def score_lists(
+    scorer: Scorer, lists: NbestLists, first_pass: Sequence[np.ndarray], carrying: Sequence[float] | None
+) -> Candidates:
+    """The costs are the first pass's, -ln P and the number of words.
+
+    With weights as `carrying`, each utterance starts from the state after the one before's winner under them.
+    """
+    costs = np.array([*first_pass, np.zeros(len(lists.words)), [*map(len, lists.spoken)]], np.float64)
+    starts = lists.starts.tolist() if carrying else range(0, len(lists.words), _SENTENCES_AT_ONCE)
+    for rows in itertools.starmap(slice, itertools.pairwise([*starts, len(lists.words)])):
+        sentences = lists.words[rows]
+        costs[-2, rows] = [-score.logprob for score in scorer(sentences)]
+        if carrying:
+            (winner,) = Candidates(costs[:, rows], np.array([len(sentences)])).choose(carrying)
+            scorer([sentences[winner]], in_a_row=True)
+    return Candidates(costs, lists.sizes)
 
 
-def tune_weights(rescorer: Rescorer, errors: WordErrors, start: Weights) -> Weights:
+def tune_weights(candidates: Candidates, errors: np.ndarray, start: Sequence[float]) -> list[float]:
     """Search grids over two weights at a time, since they trade off. Never worse than `start`.
 
     Only the weights' ratios matter, so the first stays as it is.
     """
 
-    def weights_of(values: list[float]) -> Weights:
-        return Weights(tuple(values[:-2]), *values[-2:])
+    def wrong(weights: list[float]) -> int:
+        return int(errors[candidates.choose(weights)].sum())
 
-    def wrong(values: list[float]) -> int:
-        return int(errors.counts[rescorer.choose(weights_of(values))].sum())
-
-    best, spreads = start.flat(), rescorer.spreads()
+    best, spreads = [*start], candidates.spreads()
     coarse = [_COARSE * (abs(best[0]) or 1) * spreads[0] / spread for spread in spreads]
     # A file whose weight is negative holds scores, not costs. The word penalty may have either sign.
     coarse = [np.copysign(grid, weight) for grid, weight in zip(coarse, best, strict=True)]
@@ -88,4 +91,4 @@ def tune_weights(rescorer: Rescorer, errors: WordErrors, start: Weights) -> Weig
                         trial[index] = float(f"{value + 0.0:.3g}")
                     if (count := wrong(trial)) < fewest:
                         best, fewest = trial, count
-    return weights_of(best)
+    return best

@@ -1,15 +1,20 @@
-"""Drawing sentences from a model."""
+"""Drawing text from a model."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
+from rnnlm.corpus.units import SPACE
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.decoding.prediction import Predictor
+from rnnlm.decoding.pool import Slot, StatePool
+from rnnlm.decoding.trie import stream_logprobs
 from rnnlm.errors import InputError, RnnlmError
 
+DRAFTS_AT_ONCE = 32
 # A draw first picks a block of this many words, since a running sum over all of them is slow.
 _BLOCK = 128
 
@@ -63,45 +68,82 @@ def _locate(odds: np.ndarray, point: float) -> tuple[int, float]:
 class _Draft:
     number: int
     random: np.random.Generator
-    ids: list[int] = field(default_factory=list)  # </s>, the prompt, and what has been drawn
-    fed: int = 0
+    slot: Slot  # the state after the prompt and `ids`
+    ids: list[int] = field(default_factory=list)
 
 
-def draw_sentences(
-    predictor: Predictor,
-    vocabulary: Vocabulary,
-    sampler: Sampler,
-    prompt: list[str],
-    count: int,
-    max_length: int,
-    seed: int | None,
+@dataclass(frozen=True)
+class Extent:
+    """How far to draw: a sentence, of at most `units`, or a passage of just so many."""
+
+    units: int
+    passage: bool
+    carries_state: bool  # across line ends
+
+
+def draw_texts(
+    pool: StatePool, sampler: Sampler, prompt: str, count: int, extent: Extent, seed: int | None
 ) -> Iterator[str]:
-    """Each sentence has random numbers of its own, so it does not depend on how many others are drawn."""
-    entropy = np.random.SeedSequence(seed).entropy
-    start = [vocabulary.eos, *vocabulary.encode(prompt)]
-    # The prompt is shown as it was written, unknown words included.
-    written, decoded = " ".join(prompt), vocabulary.decode(start[1:])
+    """Each text has random numbers of its own, so it does not depend on how many others are drawn."""
+    eos, entropy = pool.vocabulary.eos, np.random.SeedSequence(seed).entropy
+    given, fresh = Prompt(pool.vocabulary, prompt), Slot(pool, pool.start)
+    read = given.ids if extent.carries_state else given.last_line
+    start = Slot(pool, stream_logprobs(pool, pool.start, np.array(read))[1]) if read else fresh
     waiting = (
-        _Draft(number, np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=[number])), [*start])
+        _Draft(number, np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=[number])), start)
         for number in range(count)
     )
-    sequences = [next(waiting, None) for _ in range(predictor.sequences)]
-    finished: dict[int, str] = {}
+    drafts: list[_Draft] = []
+    finished: dict[int, list[int]] = {}
     for wanted in range(count):
         while wanted not in finished:
-            words = [draft.ids[draft.fed] if draft else 0 for draft in sequences]
-            logprobs = predictor.advance(words, [bool(draft and draft.fed) for draft in sequences])
-            for sequence, draft in enumerate(sequences):
-                if draft is None:
-                    continue
-                draft.fed += 1
-                if draft.fed < len(draft.ids):
-                    continue
-                word = sampler.choose(logprobs[sequence], draft.random.random())
-                if word != vocabulary.eos:
-                    draft.ids.append(word)
-                if word == vocabulary.eos or len(draft.ids) - len(start) >= max_length:
-                    finished[draft.number] = written + vocabulary.decode(draft.ids[1:])[len(decoded) :]
-                    sequences[sequence] = next(waiting, None)
+            drafts += islice(waiting, DRAFTS_AT_ONCE - len(drafts))
+            distributions = pool.distribution([draft.slot.number for draft in drafts])
+            distributions[:, pool.vocabulary.reserved] = -np.inf
+            for draft, logprobs in zip(drafts, distributions, strict=True):
+                unit = sampler.choose(logprobs, draft.random.random())
+                ended = unit == eos and not extent.passage
+                if not ended:
+                    draft.ids.append(unit)
+                if ended or len(draft.ids) == extent.units:
+                    finished[draft.number] = draft.ids
+            drafts = [draft for draft in drafts if draft.number not in finished]
+            slots = pool.advance(
+                [draft.slot.number for draft in drafts], [[draft.ids[-1] for draft in drafts]]
+            )
+            for draft, number in zip(drafts, slots[0].tolist(), strict=True):
+                draft.slot = Slot(pool, number)
+                if draft.ids[-1] == eos and not extent.carries_state:
+                    draft.slot = fresh
+        yield given.continued(finished.pop(wanted))
+
+
+class Prompt:
+    """The text that drawing starts from. It is shown as it was written, unknown words included."""
+
+    def __init__(self, vocabulary: Vocabulary, text: str) -> None:
+        self._vocabulary, self._text = vocabulary, text
+        *lines, self.last_line = (vocabulary.encode(vocabulary.split(line)) for line in text.split("\n"))
+        self._ends_in_space = bool(self.last_line) and text[-1].isspace()
+        if self._ends_in_space and vocabulary.unit == "char" and SPACE in vocabulary.names:
+            self.last_line += vocabulary.lookup([SPACE])
+        self.ids = [*(unit for line in lines for unit in (*line, vocabulary.eos)), *self.last_line]
+
+    def continued(self, drawn: list[int]) -> str:
+        vocabulary = self._vocabulary
+        if vocabulary.unit == "byte":
+            return self._text + vocabulary.decode_bytes(drawn).decode(errors="surrogateescape")
+        lines = [[*self.last_line]]
+        for unit in drawn:
+            if unit == vocabulary.eos:
+                lines.append([])
+            else:
+                lines[-1].append(unit)
+        first, *others = map(vocabulary.decode, lines)
+        first = first[len(vocabulary.decode(self.last_line)) :]
+        if self._ends_in_space:
+            first = first.lstrip()
+        elif first and not self.last_line and self._text[-1:].strip():
+            first = f" {first}"  # after a marker
         # Byte pieces can spell a line end.
-        yield " ".join(finished.pop(wanted).split())
+        return self._text + "\n".join(re.sub(r"\s", " ", line) for line in (first, *others))

@@ -1,19 +1,18 @@
-"""The score of each sentence: from a fresh state, less the penalty on unknown words, mixed with n-grams."""
+"""The score of each sentence, and of each of its units."""
 
+import itertools
 import logging
 import math
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from rnnlm.corpus.text import EOS
-from rnnlm.corpus.vocab import OOV, Vocabulary
-from rnnlm.decoding.trie import TrieScorer
-from rnnlm.errors import InputError
-from rnnlm.evaluation.mixing import check_mixture, mix
-from rnnlm.formats.arpa import LOWEST_LOG10, ArpaModel
+from rnnlm.corpus.markers import EOS
+from rnnlm.corpus.vocab import OOV
+from rnnlm.decoding.interpolation import Interpolation
+from rnnlm.decoding.pool import Slot, StatePool
+from rnnlm.decoding.trie import sentence_logprobs, stream_logprobs
 
 logger = logging.getLogger("rnnlm")
 
@@ -29,61 +28,84 @@ class Score(NamedTuple):
     logprobs: np.ndarray
 
 
-class Scorer:
-    """Scores group after group. Recent sentences are remembered, so a repeat is equal to the last digit."""
+class Surprisal(NamedTuple):
+    word: str
+    surprisal: float  # in bits, with a word's pieces added up
+    oov: bool
 
-    def __init__(
-        self,
-        trie: TrieScorer,
-        vocabulary: Vocabulary,
-        unk_penalty: float,
-        arpa: ArpaModel | None,
-        arpa_weight: float,
-    ) -> None:
-        if not 0 <= unk_penalty <= 1e30:
-            raise InputError(f"the penalty on unknown words must be a number from 0 up, not {unk_penalty}")
-        if arpa is not None:
-            check_mixture(vocabulary, arpa, arpa_weight)
-        self._trie, self._vocabulary, self._unk_penalty = trie, vocabulary, unk_penalty
-        self._arpa, self._arpa_weight = arpa, arpa_weight
+
+def by_word(score: Score, words: list[tuple[str, int]], unknown: list[bool]) -> list[Surprisal]:
+    """Each word comes with its number of units, and `unknown` has a flag for each unit."""
+    bits, surprisals, end = (0.0 - score.logprobs / math.log(2)).tolist(), [], 0
+    for word, size in words:
+        start, end = end, end + size
+        surprisals.append(Surprisal(word, math.fsum(bits[start:end]), any(unknown[start:end])))
+    return surprisals
+
+
+class _NetworkScorer:
+    """One network's scores. Recent sentences are remembered, so a repeat is equal to the last digit."""
+
+    def __init__(self, pool: StatePool) -> None:
+        self.pool, self._start = pool, Slot(pool, pool.start)
         self._recent: dict[bytes, np.ndarray] = {}
         self._older: dict[bytes, np.ndarray] = {}
         self._recent_tokens = 0
-        self._warned = False
 
-    def __call__(self, sentences: Sequence[list[str]]) -> list[Score]:
-        """Each sentence is its words, as `split_words` gives them."""
-        if not sentences:
-            return []
-        units = [[*self._vocabulary.units(words), EOS] for words in sentences]
-        ends = np.cumsum([*map(len, units)])
-        spans = [*map(slice, [0, *ends[:-1].tolist()], ends.tolist())]
-        ids = np.array(self._vocabulary.lookup(chain.from_iterable(units)), np.int32)
-        unknown = ids == OOV
-        ids[unknown] = self._vocabulary.unk
-        if not self._warned and unknown.sum() > max(len(ids) / 2, _MANY_UNKNOWN):
-            logger.warning("warning: the model knows few of these words: does their case match its text's?")
-            self._warned = True
-
-        logprobs = self._network_logprobs([ids[span].tobytes() for span in spans])
-        logprobs -= self._unk_penalty * unknown
-        if self._arpa is not None:
-            ngram = self._arpa.score([sentence[:-1] for sentence in units])
-            logprobs = mix(logprobs, ngram.logprobs - self._unk_penalty * ngram.unknown, self._arpa_weight)
-        totals = np.add.reduceat(logprobs, np.append(0, ends[:-1])).tolist()
-        return [*map(Score, totals, units, map(logprobs.__getitem__, spans))]
-
-    def _network_logprobs(self, sentences: list[bytes]) -> np.ndarray:
+    def side_by_side(self, sentences: list[bytes]) -> np.ndarray:
         if self._recent_tokens > REMEMBERED_TOKENS:
             self._older, self._recent, self._recent_tokens = self._recent, {}, 0
         wanted = {sentence for sentence in sentences if sentence not in self._recent}
         found = {sentence: self._older[sentence].copy() for sentence in wanted if sentence in self._older}
-        found |= self._trie.logprobs([*wanted.difference(found)])
+        found |= sentence_logprobs(self.pool, self._start.number, [*wanted.difference(found)])
         self._recent |= found
         self._recent_tokens += sum(map(len, found.values()))
+        return np.concatenate([self._recent[sentence] for sentence in sentences])
 
-        logprobs = np.concatenate([self._recent[sentence] for sentence in sentences], dtype=np.float64)
-        if (overflowed := ~np.isfinite(logprobs)).any():
-            logger.warning("warning: the model's state overflowed; those words get the lowest probability")
-            logprobs[overflowed] = LOWEST_LOG10 * math.log(10)
+    def in_a_row(self, ids: np.ndarray) -> np.ndarray:
+        """Whatever is scored next starts from the state after these."""
+        logprobs, after = stream_logprobs(self.pool, self._start.number, ids)
+        self._start = Slot(self.pool, after)
+        self._recent, self._older, self._recent_tokens = {}, {}, 0
         return logprobs
+
+
+class Scorer:
+    """Scores group after group of sentences. Each sentence is its words, as `Vocabulary.split` gives them."""
+
+    def __init__(self, models: Interpolation) -> None:
+        self._models, self._networks = models, [*map(_NetworkScorer, models.pools)]
+        self._warned = False
+
+    def __call__(self, sentences: Sequence[list[str]], in_a_row: bool = False) -> list[Score]:
+        """Each from the present state, unless they come `in_a_row`, which also moves that state on."""
+        if not sentences:
+            return []
+        models = self._models
+        units = [[*models.pools[0].vocabulary.units(words), EOS] for words in sentences]
+        ends = np.cumsum([*map(len, units)])
+        spans = [*map(slice, [0, *ends[:-1].tolist()], ends.tolist())]
+        networks = []
+        for network in self._networks:
+            ids, unknown = self._look_up(network.pool, units)
+            if in_a_row:
+                logprobs = network.in_a_row(ids)
+            else:
+                logprobs = network.side_by_side([ids[span].tobytes() for span in spans])
+            networks.append(logprobs - models.unk_penalty * unknown)
+        ngram = None
+        if models.arpa is not None:
+            ngram, unknown = models.arpa.score([sentence[:-1] for sentence in units])
+            ngram -= models.unk_penalty * unknown
+        logprobs = models.combine(networks, ngram)
+        totals = np.add.reduceat(logprobs, np.append(0, ends[:-1])).tolist()
+        return [*map(Score, totals, units, map(logprobs.__getitem__, spans))]
+
+    def _look_up(self, pool: StatePool, units: list[list[str]]) -> tuple[np.ndarray, np.ndarray]:
+        ids = np.array(pool.vocabulary.lookup(itertools.chain.from_iterable(units)), np.int32)
+        unknown = ids == OOV
+        ids[unknown] = pool.vocabulary.unk
+        if not self._warned and unknown.sum() > max(len(ids) / 2, _MANY_UNKNOWN):
+            logger.warning("warning: the model knows few of these words: does their case match its text's?")
+            self._warned = True
+        return ids, unknown

@@ -3,6 +3,7 @@
 As in KenLM's probing model, an n-gram is known by a 64-bit hash alone, so it takes 16 bytes.
 """
 
+import functools
 import math
 import re
 import unicodedata
@@ -16,13 +17,17 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rnnlm.corpus.hashing import mix_bits
-from rnnlm.corpus.text import BOS, EOS, UNK, read_passages
+from rnnlm.corpus.markers import BOS, EOS, MEANINGS, UNK
+from rnnlm.corpus.text import read_passages
 from rnnlm.errors import InputError
 
 LOWEST_LOG10 = -100.0
 
+Aliases = dict[np.uint64, np.uint64]  # from the key of a marker's spelling to the marker's own
+
 _HEADING = re.compile(r"^[ \t]*\\(data\\|end\\|\d+-grams:)[ \t]*$", re.MULTILINE)
 _COUNT = re.compile(r"\s*ngram\s+(\d+)\s*=\s*(\d+)\s*")
+_IRSTLM = re.compile(r"\s*([iq]ARPA)\b")
 _NUMBER_BYTES = 32
 _LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 
@@ -111,32 +116,63 @@ def _extend(keys: np.ndarray, hashes: np.ndarray) -> np.ndarray:
 _BOS, _EOS, _UNK, _UPPER_UNK = _Fields(f"{BOS} {EOS} {UNK} {UNK.upper()}").hashes()
 
 
-def _word_keys(fields: _Fields, which: np.ndarray | slice = slice(None)) -> np.ndarray:
-    keys = fields.hashes(which)
-    keys[keys == _UPPER_UNK] = _UNK
+def _aliases(words: np.ndarray) -> Aliases:
+    """How a file with these words spells the markers. Beside </s>, <eos> is an ordinary word."""
+    spellings, meanings = (_Fields(" ".join(column)).hashes() for column in (MEANINGS, MEANINGS.values()))
+    chosen = np.isin(spellings, words) & ~np.isin(meanings, words)
+    return {_UPPER_UNK: _UNK} | dict(zip(spellings[chosen], meanings[chosen], strict=True))
+
+
+def _renamed(keys: np.ndarray, aliases: Aliases) -> np.ndarray:
+    for spelling, meaning in aliases.items():
+        keys[keys == spelling] = meaning
     return keys
 
 
 class ArpaModel:
     def __init__(self, path: str | Path) -> None:
         self.path = path
-        self._tables = _read_tables(path)
+        self._tables, self._aliases = _read_tables(path)
         self.order = len(self._tables)
         self.counts = [len(table.keys) for table in self._tables]
         if _EOS not in self._tables[0].keys:
             raise InputError(f"{path} has no {EOS} among its 1-grams, so it cannot end a sentence")
+        # <eos> and <sos/eos> both end a sentence and start the next.
+        self._bos = _EOS if _BOS not in self._tables[0].keys and _EOS in self._aliases.values() else _BOS
+        # The keys before a sentence's first word. No word has the key 0.
+        self.start = (*[0] * self.order, int(self._bos))[2:]
+
+    def keys(self, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Each word's key, for `logprobs`, and whether it is unknown and so has the key of <unk>."""
+        keys = _renamed(_Fields(" ".join(words)).hashes(), self._aliases)
+        unknown = np.ones(len(keys), bool)
+        unknown[self._tables[0].find(keys)[0]] = False
+        # Inside a sentence <s> is no word, though some files give it probability 1.
+        unknown |= keys == _BOS
+        keys[unknown] = _UNK
+        return keys, unknown
+
+    def logprobs(self, ngrams: np.ndarray) -> np.ndarray:
+        """ln P of the last word of each row of keys, [n, order], after the others."""
+        log10s = np.full(len(ngrams), LOWEST_LOG10)
+        for context, table in enumerate(self._tables):
+            keys = ngrams[:, -1]
+            if context:
+                # Back off from this context, unless the whole n-gram is listed.
+                before = functools.reduce(_extend, ngrams[:, -1 - context : -1].T)
+                positions, rows = self._tables[context - 1].find(before)
+                log10s[positions] += self._tables[context - 1].backoffs[rows]
+                keys = _extend(before, keys)
+            positions, rows = table.find(keys)
+            log10s[positions] = table.log10s[rows]
+        return log10s * math.log(10)
 
     def score(self, sentences: Sequence[Sequence[str]]) -> ArpaScores:
-        """Score every word and </s> of each sentence, from <s>. Words are as `split_words` gives them."""
-        words = _word_keys(_Fields(" ".join(f"{BOS} {' '.join(sentence)} {EOS}" for sentence in sentences)))
+        """Score every word and </s> of each sentence, from <s>. Words are as `Vocabulary.units` gives them."""
+        words, unknown = self.keys([f"{BOS} {' '.join(sentence)} {EOS}" for sentence in sentences])
         lengths = np.array([len(sentence) + 2 for sentence in sentences], np.int64)
         history = np.arange(len(words)) - np.repeat(lengths.cumsum() - lengths, lengths)
-
-        unknown = np.ones(len(words), bool)
-        unknown[self._tables[0].find(words)[0]] = False
-        # Inside a sentence <s> is no word, though some files give it probability 1.
-        unknown = np.where(words == _BOS, history > 0, unknown)
-        words[unknown] = _UNK
+        words[history == 0] = self._bos
 
         log10s, backoffs = np.full(len(words), LOWEST_LOG10), np.zeros(len(words))
         keys = words
@@ -154,26 +190,36 @@ class ArpaModel:
         return ArpaScores(log10s[history > 0] * math.log(10), unknown[history > 0])
 
 
-def _read_tables(path: str | Path) -> list[_Ngrams]:
+def _read_tables(path: str | Path) -> tuple[list[_Ngrams], Aliases]:
     declared: dict[int, int] = {}
     parts: dict[int, list[_Ngrams]] = {}
+    aliases: Aliases = {}
+
+    def find_aliases() -> Aliases:
+        return _aliases(np.concatenate([np.zeros(0, np.uint64), *(part.keys for part in parts.get(1, ()))]))
+
     for order, line, text in _read_sections(path):
         if order == 0:
             declared.update(_parse_counts(text, path, line))
         elif order in declared:
-            parts.setdefault(order, []).append(_parse_ngrams(text, order, path, line))
+            if order > 1:
+                aliases = aliases or find_aliases()
+            parts.setdefault(order, []).append(_parse_ngrams(text, order, aliases, path, line))
         else:
             raise InputError(f"{path}, line {line}: the header has no line `ngram {order}=COUNT`")
+    aliases = aliases or find_aliases()
+    for part in parts.get(1, ()):
+        _renamed(part.keys, aliases)
     tables = []
     for order in range(1, len(declared) + 1):
-        table = _merge(parts.pop(order, []) or [_parse_ngrams("", order, path, 0)])
+        table = _merge(parts.pop(order, []) or [_parse_ngrams("", order, aliases, path, 0)])
         found, promised = len(table.keys), declared.get(order, "nothing")
         if found != promised:
             raise InputError(f"{path} has {found} {order}-grams, but its header says {promised}")
         tables.append(table)
     if not tables:
         raise InputError(f"{path} has no n-grams")
-    return tables
+    return tables, aliases
 
 
 def _read_sections(path: str | Path) -> Iterator[tuple[int, int, str]]:
@@ -181,6 +227,11 @@ def _read_sections(path: str | Path) -> Iterator[tuple[int, int, str]]:
     order = None
     for line, passage in read_passages(path):
         text = unicodedata.normalize("NFC", passage)
+        if order is None and (other := _IRSTLM.match(text)):
+            raise InputError(
+                f"{path} is in IRSTLM's {other[1]} format, whose numbers are not those of an ARPA file: "
+                "convert it with `compile-lm --text=yes`, from the model before any quantising"
+            )
         *pieces, rest = _HEADING.split(text) if "\\" in text else [text]
         for body, heading in zip(pieces[::2], pieces[1::2], strict=True):
             if order is not None:
@@ -207,7 +258,7 @@ def _parse_counts(text: str, path: str | Path, first_line: int) -> Iterator[tupl
             raise InputError(f"{path}, line {number}: expected `ngram ORDER=COUNT` or \\1-grams:")
 
 
-def _parse_ngrams(text: str, order: int, path: str | Path, first_line: int) -> _Ngrams:
+def _parse_ngrams(text: str, order: int, aliases: Aliases, path: str | Path, first_line: int) -> _Ngrams:
     fields = _Fields(text)
     ends = fields.line_ends()
     sizes = np.diff(ends, prepend=0)
@@ -224,9 +275,9 @@ def _parse_ngrams(text: str, order: int, path: str | Path, first_line: int) -> _
             f"expected a log10 probability, {order} word{'s' * (order > 1)} and an optional back-off"
         )
 
-    keys = _word_keys(fields, firsts + 1)
+    keys = _renamed(fields.hashes(firsts + 1), aliases)
     for column in range(2, order + 1):
-        keys = _extend(keys, _word_keys(fields, firsts + column))
+        keys = _extend(keys, _renamed(fields.hashes(firsts + column), aliases))
     # Some tools write -inf, and a score must be finite.
     return _Ngrams(keys, *(values.clip(LOWEST_LOG10).astype(np.float32) for values in (log10s, backoffs)))
 

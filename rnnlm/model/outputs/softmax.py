@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from rnnlm.backend.formula import Value
+from rnnlm.backend.formula import Value, multiply
 from rnnlm.backend.plain import Softmax
 from rnnlm.backend.program import Array
 from rnnlm.config.schema import LayerConfig
@@ -112,3 +112,17 @@ class SoftmaxOutput(WordLogits):
 
     def distribution(self, context: Context, x: Array) -> Callable[[], np.ndarray]:
         return all_logprobs(context, x, self.names)
+
+
+def target_logits(context: Context, x: Array, names: tuple[str, str]) -> Array:
+    """Record the logit of each row's target alone, rounded as a softmax over all the words rounds it."""
+    backend, count = context.backend, context.shape.rows
+    rows = backend.take(context.weights.operands[names[0]], context.targets)
+    logits = backend.take(context.weights[names[1]].T, context.targets)
+    factors = x, rows
+    if backend.precision not in ("float32", "float64"):
+        # Only a product rounds its operands, so take the diagonal of one.
+        factors = context.zeros(count), backend.array(np.eye(count))
+        backend.matmul(factors[0], x, rows.T)
+    backend.sum(multiply, 1, logits, *factors, accumulate=True)
+    return logits
