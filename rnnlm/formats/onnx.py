@@ -1,162 +1,123 @@
-"""A model as an ONNX graph of standard operators, with its state passed in and out."""
+"""ONNX files: our own layout of inputs and outputs, and the two that sherpa-onnx reads."""
 
 import base64
 import json
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rnnlm import __version__
-from rnnlm.errors import InputError, import_extra
+from rnnlm.errors import InputError
 from rnnlm.files import write_outputs
-from rnnlm.model.feedforward import NORM_EPSILON
+from rnnlm.formats.onnx_network import OnnxNetwork, State, layer_states
 from rnnlm.model.file import BEST_MODEL, SavedModel
-from rnnlm.model.graph import WORDS
-from rnnlm.model.layer import Layer
-from rnnlm.model.outputs.base import Output
-from rnnlm.model.outputs.classes import ClassOutput
-from rnnlm.model.recurrent import Recurrent
 
 OPSET, IR_VERSION = 17, 8
-LOGPROBS = "logprobs"
 # Protocol buffers end at 2 GiB.
 MOST_PARAMETERS = 500_000_000
 
-# The operator, our gates in its order, and its attributes.
-_CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
-    "lstm": ("LSTM", [0, 3, 1, 2], {}),
-    "gru": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
-    "tanh": ("RNN", [0], {"activations": ["Tanh"]}),
-    "relu": ("RNN", [0], {"activations": ["Relu"]}),
-    "sigmoid": ("RNN", [0], {"activations": ["Sigmoid"]}),
-}
 
-
-def export_onnx(model_path: Path, out: Path) -> None:
+def export_onnx(model_path: Path, out: Path, layout: str = "onnx") -> None:
     saved = SavedModel.read(model_path)
     if saved.graph.parameter_count > MOST_PARAMETERS:
         raise InputError(f"{model_path} has over {MOST_PARAMETERS:,} parameters, too many for an ONNX file")
-    write_outputs({out: _Builder(saved).build().SerializeToString()}, [model_path, model_path / BEST_MODEL])
+    file = _File(saved)
+    {"onnx": _plain, "sherpa-online": _sherpa_online, "sherpa-offline": _sherpa_offline}[layout](file)
+    write_outputs({out: file.serialise()}, [model_path, model_path / BEST_MODEL])
 
 
-class _Builder:
-    """Values between layers are [time, batch, size]."""
+class _File(OnnxNetwork):
+    """A network with its ports, in the order in which they are declared."""
 
     def __init__(self, saved: SavedModel) -> None:
-        self._onnx = import_extra("onnx", "onnx")
-        self._saved = saved
-        self._nodes: list[Any] = []
-        self._constants: dict[str, Any] = {}
-        self._inputs = [self._port(WORDS, ["time", "batch"], "INT64")]
-        self._outputs = [self._port(LOGPROBS, ["time", "batch", len(saved.vocabulary)])]
+        super().__init__(saved)
+        vocabulary = saved.vocabulary
+        self.states = [state for layer in saved.graph.layers.values() for state in layer_states(layer)]
+        self.metadata = {"vocabulary": json.dumps(vocabulary.words), "unit": vocabulary.unit}
+        if vocabulary.sentencepiece_model:
+            self.metadata["sentencepiece_model"] = base64.b64encode(vocabulary.sentencepiece_model).decode()
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
 
-    def build(self) -> Any:
-        helper, vocabulary = self._onnx.helper, self._saved.vocabulary
-        values = {WORDS: WORDS}
-        for name, layer in self._saved.graph.layers.items():
-            values[name] = self._layer(layer, *(values[source] for source in layer.config.inputs))
-        self._nodes.append(helper.make_node("Identity", [values[self._saved.graph.output.name]], [LOGPROBS]))
-        graph = helper.make_graph(self._nodes, "rnnlm", self._inputs, self._outputs, self._constants.values())
+    def input(self, name: str, shape: Sequence[str | int], kind: str = "FLOAT") -> str:
+        self._inputs.append(self.port(name, shape, kind))
+        return name
+
+    def output(self, name: str, shape: Sequence[str | int], value: str) -> None:
+        self.nodes.append(self.onnx.helper.make_node("Identity", [value], [name]))
+        self._outputs.append(self.port(name, shape))
+
+    def serialise(self) -> bytes:
+        helper = self.onnx.helper
         model = helper.make_model(
-            graph,
+            helper.make_graph(self.nodes, "rnnlm", self._inputs, self._outputs, self.constants.values()),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="rnnlm",
             producer_version=__version__,
         )
-        metadata = {"vocabulary": json.dumps(vocabulary.words), "unit": vocabulary.unit}
-        if vocabulary.sentencepiece_model:
-            metadata["sentencepiece_model"] = base64.b64encode(vocabulary.sentencepiece_model).decode()
-        helper.set_model_props(model, metadata)
-        return model
+        helper.set_model_props(model, self.metadata)
+        return model.SerializeToString()
 
-    def _layer(self, layer: Layer, *inputs: str) -> str:
-        if isinstance(layer, Recurrent):
-            return self._recurrent(layer, *inputs)
-        if isinstance(layer, Output):
-            return self._output(layer, *inputs)
-        weight, bias = f"{layer.name}.weight", f"{layer.name}.bias"
-        builders: dict[str, Callable[[], str]] = {
-            "embedding": lambda: self._node("Gather", self._tensor(weight), *inputs),
-            "linear": lambda: self._linear(inputs[0], weight, bias),
-            "concat": lambda: self._node("Concat", *inputs, axis=2),
-            "add": lambda: self._node("Sum", *inputs),
-            "layer_norm": lambda: self._node(
-                "LayerNormalization", *inputs, self._tensor(weight), self._tensor(bias), epsilon=NORM_EPSILON
-            ),
-            "dropout": lambda: inputs[0],
-            "penalty": lambda: inputs[0],
-        }
-        return builders[layer.config.type]()
 
-    def _linear(self, x: str, weight: str, bias: str) -> str:
-        product = self._node("MatMul", x, self._node("Transpose", self._tensor(weight)))
-        return self._node("Add", product, self._tensor(bias)) if bias in self._saved.tensors else product
+def _plain(file: _File) -> None:
+    words = file.input("words", ["time", "batch"], "INT64")
+    x, ends = file.body(
+        words, {state: file.input(state.name, ["batch", state.size]) for state in file.states}
+    )
+    file.output("logprobs", ["time", "batch", len(file.saved.vocabulary)], file.logprobs(x))
+    for state, end in ends.items():
+        file.output(f"{state.name}.next", ["batch", state.size], end)
 
-    def _recurrent(self, layer: Recurrent, x: str) -> str:
-        if layer.config.type not in _CELLS:
-            raise InputError(f"layer '{layer.name}': ONNX has no operator for a {layer.config.type} cell")
-        operator, order, attributes = _CELLS[layer.config.type]
 
-        def reordered(name: str) -> np.ndarray:
-            return np.concatenate(np.array(np.split(self._saved.tensors[name], len(order)))[order])
+def _sherpa_online(file: _File) -> None:
+    """The distribution after the last id.
 
-        biases = [*map(reordered, layer.bias_names), np.zeros(len(order) * layer.size, np.float32)][:2]
-        weights = (
-            reordered(f"{layer.name}.weight_ih"),
-            reordered(f"{layer.name}.weight_hh"),
-            np.concatenate(biases),
-        )
-        # ONNX has an axis for directions: the first of weights and states, and the second of the output.
-        first, second = self._constant(np.array([0])), self._constant(np.array([1]))
-        states = [f"{layer.name}.{letter}" for letter in "hc"[: layer.cell.states]]
-        output, *ends = self._results(
-            operator,
-            1 + len(states),
-            x,
-            *(self._constant(weight[None]) for weight in weights),
-            "",
-            *(self._node("Unsqueeze", state, first) for state in states),
-            hidden_size=layer.size,
-            **attributes,
-        )
-        for state, end in zip(states, ends, strict=True):
-            self._inputs.append(self._port(state, ["batch", layer.size]))
-            self._outputs.append(self._port(f"{state}.next", ["batch", layer.size]))
-            self._nodes.append(self._onnx.helper.make_node("Squeeze", [end, first], [f"{state}.next"]))
-        return self._node("Squeeze", output, second)
+    sherpa-onnx only starts `h0` and `c0` at zero and hands them back. So any model fits: its states go into
+    the two by turns, each padded to the widest.
+    """
+    slots = file.states + [State("unused", 1)] * (len(file.states) % 2 if file.states else 2)
+    layers, width = len(slots) // 2, max(state.size for state in slots)
+    x = file.input("x", ["N", "L"], "INT64")
+    stacks = [file.input(name, [layers, "N", width]) for name in ("h0", "c0")]
+    starts = {}
+    for number, state in enumerate(slots):
+        padded = file.node("Gather", stacks[number % 2], file.integers(number // 2))
+        starts[state] = file.node("Slice", padded, *map(file.integers, ([0], [state.size], [1])))
+    features, ends = file.body(file.node("Transpose", x), starts)
+    logprobs = file.logprobs(file.node("Gather", features, file.integers(-1)))
+    file.output("log_softmax", ["N", len(file.saved.vocabulary)], logprobs)
 
-    def _output(self, layer: Output, x: str) -> str:
-        if layer.logit_tensors:
-            return self._node("LogSoftmax", self._linear(x, *layer.logit_tensors), axis=2)
-        if not isinstance(layer, ClassOutput):
-            raise InputError(f"layer '{layer.name}': a {layer.config.type} output cannot be exported")
-        logits = self._linear(x, *layer.names)
-        sizes = np.diff(layer.starts).astype(np.int64)
-        parts = self._results("Split", len(sizes), logits, self._constant(sizes), axis=2)
-        within = self._node("Concat", *(self._node("LogSoftmax", part, axis=2) for part in parts), axis=2)
-        classes = self._node("LogSoftmax", self._linear(x, *layer.class_names), axis=2)
-        return self._node(
-            "Add", within, self._node("Gather", classes, self._constant(layer.class_of), axis=2)
-        )
+    def stacked(state: State) -> str:
+        padded = file.node("Pad", (starts | ends)[state], file.integers([0, 0, 0, width - state.size]))
+        return file.node("Unsqueeze", padded, file.integers([0]))
 
-    def _port(self, name: str, shape: list[str | int], kind: str = "FLOAT") -> Any:
-        return self._onnx.helper.make_tensor_value_info(name, getattr(self._onnx.TensorProto, kind), shape)
+    for name, own in (("next_h0", slots[::2]), ("next_c0", slots[1::2])):
+        file.output(name, [layers, "N", width], file.node("Concat", *map(stacked, own), axis=0))
+    numbers = {"num_layers": layers, "hidden_size": width, "sos_id": file.saved.vocabulary.eos}
+    file.metadata |= {name: str(number) for name, number in numbers.items()}
 
-    def _tensor(self, name: str) -> str:
-        return name if name in self._constants else self._constant(self._saved.tensors[name], name)
 
-    def _constant(self, array: np.ndarray, name: str | None = None) -> str:
-        name = name or f"constant/{len(self._constants)}"
-        self._constants[name] = self._onnx.numpy_helper.from_array(array, name)
-        return name
+def _sherpa_offline(file: _File) -> None:
+    """The cost of each whole sentence. They come without markers, and padded."""
+    x, lengths = file.input("x", ["N", "L"], "INT64"), file.input("x_lens", ["N"], "INT64")
+    node, integers = file.node, file.integers
+    eos, by_time = integers(file.saved.vocabulary.eos), node("Transpose", x)
+    words = node("Pad", by_time, integers([1, 0, 0, 0]), eos)
+    steps = node("Range", integers(0), node("Gather", node("Shape", words), integers(0)), integers(1))
+    steps = node("Unsqueeze", steps, integers([1]))
+    targets = node("Where", node("Less", steps, lengths), node("Pad", by_time, integers([0, 0, 1, 0])), eos)
 
-    def _node(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        return self._results(operator, 1, *inputs, **attributes)[0]
+    def zeros(state: State) -> str:
+        return node("ConstantOfShape", node("Concat", node("Shape", lengths), integers([state.size]), axis=0))
 
-    def _results(self, operator: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
-        names = [f"{operator}/{len(self._nodes)}/{index}" for index in range(count)]
-        self._nodes.append(self._onnx.helper.make_node(operator, inputs, names, **attributes))
-        return names
+    features, _ = file.body(words, {state: zeros(state) for state in file.states})
+    last_axis = integers([2])
+    scores = node("GatherElements", file.logprobs(features), node("Unsqueeze", targets, last_axis), axis=2)
+    costs = node("Neg", node("Squeeze", scores, last_axis))
+    counted = node(
+        "Where", node("LessOrEqual", steps, lengths), costs, file.constant(np.zeros((), np.float32))
+    )
+    file.output("nll", ["N"], node("ReduceSum", counted, integers([0]), keepdims=0))
