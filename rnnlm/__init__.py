@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from rnnlm.decoding.histories import History, WordScorer
     from rnnlm.decoding.prediction import State
     from rnnlm.decoding.scoring import Score, Surprisal
+    from rnnlm.evaluation.cache import Cache
     from rnnlm.evaluation.dynamic import Dynamic
-    from rnnlm.evaluation.text import Evaluation
+    from rnnlm.evaluation.perplexity import Evaluation
     from rnnlm.formats.arpa import ArpaModel
     from rnnlm.precision import Precision
     from rnnlm.training.progress import EpochResult
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "ArpaModel",
+    "Cache",
     "Config",
     "Dynamic",
     "Ensemble",
@@ -48,10 +50,11 @@ __all__ = [
 
 _MODULE_OF = {
     "ArpaModel": "formats.arpa",
+    "Cache": "evaluation.cache",
     "Config": "config",
     "EpochResult": "training.progress",
     "Dynamic": "evaluation.dynamic",
-    "Evaluation": "evaluation.text",
+    "Evaluation": "evaluation.perplexity",
     "Ensemble": "api",
     "History": "decoding.histories",
     "WordScorer": "decoding.histories",

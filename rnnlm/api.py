@@ -22,10 +22,13 @@ from rnnlm.decoding.sampling import Extent, Sampler, draw_texts
 from rnnlm.decoding.scoring import Score, Scorer, Surprisal, by_word
 from rnnlm.decoding.spelling import Speller
 from rnnlm.errors import InputError
+from rnnlm.evaluation.cache import Cache
 from rnnlm.evaluation.dynamic import Dynamic
 from rnnlm.evaluation.evaluator import Evaluator
-from rnnlm.evaluation.mixing import check_mixture
-from rnnlm.evaluation.text import Evaluation, Text, evaluate
+from rnnlm.evaluation.held_out import Text
+from rnnlm.evaluation.perplexity import Evaluation
+from rnnlm.evaluation.scoring import Settings
+from rnnlm.evaluation.text import evaluate_texts
 from rnnlm.formats.arpa import ArpaModel
 from rnnlm.model.file import SavedModel
 from rnnlm.model.layer import Shape
@@ -128,19 +131,32 @@ class Ensemble:
         text: Text,
         *,
         mode: Mode | None = None,
+        ids: bool | None = False,
+        temperature: float | None = None,
         dynamic: Dynamic | bool = False,
+        cache: Cache | bool = False,
         arpa: ArpaModel | None = None,
         arpa_weight: float | None = defaults.ARPA_WEIGHT,
+        tune: Text | None = None,
     ) -> Evaluation:
-        """Evaluate a file, or a list of sentences. An `arpa_weight` of None finds the best for this text."""
-        if mode not in (None, "sentence", "stream"):
-            raise InputError(f"the mode must be sentence or stream, not {mode!r}")
-        if arpa is not None:
-            check_mixture(self.vocabulary, arpa, arpa_weight or 0.0)
-        settings = Dynamic() if dynamic is True else dynamic or None
-        ((saved, weights),) = self.members
+        """Evaluate a file, or a list of sentences, after choosing the numbers that are None on `tune`.
+
+        Without `tune`, an `arpa_weight` of None finds the best for the text itself.
+        """
+        settings = Settings(
+            mode=mode,
+            ids=ids,
+            temperature=temperature,
+            dynamic=Dynamic() if dynamic is True else dynamic or None,
+            cache=Cache() if cache is True else cache or None,
+            model_weights=self.model_weights,
+            arpa=arpa,
+            arpa_weight=arpa_weight,
+        )
         with self._lock:
-            return evaluate(saved, weights, text, mode or saved.mode, settings, arpa, arpa_weight)
+            if tune is None and arpa is not None and arpa_weight is None:
+                return next(evaluate_texts(self.members, [], settings, text, only_arpa_weight=True))
+            return next(evaluate_texts(self.members, [text], settings, tune))
 
     def interpolation(self, unk_penalty: float, arpa: ArpaModel | None, arpa_weight: float) -> Interpolation:
         """What the scorers in `rnnlm.decoding` are made from."""

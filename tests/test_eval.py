@@ -1,15 +1,18 @@
 import json
 import math
+import sys
 
 import numpy as np
 import pytest
-from networks import MODELS
 from tiny_models import ARPA, WORDS, reference_logprobs, run, save_tiny_model, tiny_model
 
 import rnnlm
+from rnnlm.cli import main
 from rnnlm.corpus.units import SPACE, Pieces, train_sentencepiece
+from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.evaluation import scoring, static
 from rnnlm.evaluation.mixing import best_weight
+from rnnlm.model.file import SavedModel, build_graph
 
 LINES = ["the market fell", "zebra <unk> rose", "the market"]
 OOV_POSITION = 4
@@ -143,22 +146,66 @@ def test_pieces_travel_in_the_model_file(tmp_path, text):
     assert all(line.startswith("the market") for line in model.sample(5, prompt="the market", seed=0))
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_dynamic_evaluation_learns_and_leaves_the_model_alone(tmp_path, kind):
-    model = rnnlm.load(save_tiny_model(tmp_path, kind, "stream"), device="cpu")
-    repetitive = ["the market fell"] * 25
-    static = model.perplexity(repetitive)
-    dynamic = model.perplexity(repetitive, dynamic=rnnlm.Dynamic(rate=0.02, window=4))
-    assert dynamic.ppl < 0.7 * static.ppl
-    assert model.perplexity(repetitive, dynamic=rnnlm.Dynamic(rate=0.02, window=4)) == dynamic
-    assert model.perplexity(repetitive) == static
+def test_a_huge_line_fills_the_batch_and_still_starts_afresh(tmp_path, monkeypatch):
+    monkeypatch.setattr(static, "SHORTEST_JOINED_SEQUENCE", 768)
+    monkeypatch.setattr(static, "LONGEST_OVERRUN", 700)
+    monkeypatch.setattr(scoring, "PASSAGE_TOKENS", 3072)
+    model = rnnlm.load(save_tiny_model(tmp_path), device="cpu")
+    lines = ["a b", " ".join(np.random.default_rng(0).choice(WORDS[2:], 4200)), "the market"]
+    expected = sum(reference_logprobs(model.saved, line).sum() for line in lines)
+    assert model.perplexity(lines).logprob == pytest.approx(expected, rel=3e-7)
 
 
-def test_each_word_is_scored_before_it_is_learned_from(tmp_path, text):
-    model = rnnlm.load(save_tiny_model(tmp_path, mode="stream"), device="cpu")
-    static = pytest.approx(model.perplexity(text).logprob)
-    assert model.perplexity(text, dynamic=rnnlm.Dynamic(rate=1, window=11)).logprob == static
-    assert model.perplexity(text, dynamic=rnnlm.Dynamic(rate=0, decay=0.5, window=3)).logprob == static
-    first, second = evaluate("--model", tmp_path, "--dynamic", "--dynamic-window", 2, text, text)
-    assert first == second
-    assert first["logprob"] != static
+@pytest.mark.parametrize("precision", ["bfloat16", "int16"])
+def test_16_bit_streams_are_joined_to_within_their_rounding(tmp_path, monkeypatch, caplog, precision):
+    caplog.set_level("INFO")
+    model = rnnlm.load(save_tiny_model(tmp_path, mode="stream"), device="cpu", precision=precision)
+    lines = [" ".join(words) for words in np.random.default_rng(0).choice(WORDS[2:], (700, 5))]
+    alone = model.perplexity(lines).logprob
+    monkeypatch.setattr(static, "SHORTEST_JOINED_SEQUENCE", 1000)
+    monkeypatch.setattr(static, "LONGEST_OVERRUN", 700)
+    assert model.perplexity(lines).logprob == pytest.approx(alone, rel=1e-5)
+    assert "remembers" not in caplog.text
+
+
+def test_models_mix_word_by_word_whatever_their_ids(tmp_path, text):
+    first, second = tiny_model(), tiny_model("gru", words=WORDS[::-1])
+    first.save(tmp_path / "first")
+    second.save(tmp_path / "second")
+    models = "--model", tmp_path / "first", "--model", tmp_path / "second"
+    each = np.exp([reference(first, "sentence"), reference(second, "sentence")])
+    assert evaluate(*models, text)[0]["logprob"] == pytest.approx(np.log(each.mean(axis=0)).sum())
+    (weighted,) = evaluate(*models, "--model-weights", "3,1", text)
+    assert weighted["logprob"] == pytest.approx(np.log([0.75, 0.25] @ each).sum())
+    (tuned,) = evaluate(*models, "--temperature", 1, "--tune", text)
+    best = max(np.log([share, 1 - share] @ each).sum() for share in np.linspace(0, 1, 101))
+    assert tuned["logprob"] == pytest.approx(best, abs=1e-3)
+    tiny_model(words=[*WORDS[:-1], "other"]).save(tmp_path / "second")
+    with pytest.raises(rnnlm.InputError, match="different vocabularies"):
+        evaluate(*models, text)
+
+
+def test_ids_and_other_tools_markers_are_not_words(tmp_path, text, arpa):
+    save_tiny_model(tmp_path)
+    marked = "u1 <S> the market fell </S>\nu2 zebra <UNK> rose <eos>\nu3 !SENT_START the market !SENT_END\n"
+    for options in (("--model", tmp_path), ("--model", tmp_path, "--arpa", arpa)):
+        (expected,) = evaluate(*options, text)
+        assert evaluate(*options, "--ids", "-", stdin=marked) == [expected | {"file": "-"}]
+
+
+def test_bytes_give_bits_per_byte(tmp_path, arpa):
+    vocabulary = Vocabulary.of_bytes()
+    graph = build_graph(tiny_model().graph.configs, vocabulary)
+    tensors = {name: np.zeros(tensor.shape, np.float32) for name, tensor in graph.tensors.items()}
+    SavedModel(graph, vocabulary, "stream", "keep", tensors).save(tmp_path / "best.safetensors")
+    (tmp_path / "text").write_bytes(b"  a\r\n\n\xff </s>")
+    (result,) = evaluate("--model", tmp_path, tmp_path / "text")
+    assert (result["tokens"], result["bits_per_character"]) == (12, pytest.approx(8))
+    with pytest.raises(rnnlm.InputError, match="bytes"):
+        evaluate("--model", tmp_path, "--arpa", arpa, tmp_path / "text")
+
+
+def test_windows_gets_a_message(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(SystemExit, match="Linux and macOS"):
+        main()

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rnnlm.defaults import CACHE_SHARPNESS, CACHE_SIZE
 from rnnlm.errors import InputError
 from rnnlm.evaluation.evaluator import Scores
 
-SIZE = 2000
-SHARPNESS = 15.0
 # Beyond this, a state that is unlike all the others would have no weight left in float32.
 MOST_SHARPNESS = 40.0
 _BLOCK_TOKENS = 256
@@ -39,8 +38,8 @@ class NeuralCache:
     """Gets the scores of a text's passages in order, and returns ln P of each target under the cache."""
 
     def __init__(self, cache: Cache, feature_size: int) -> None:
-        self._size = cache.size or SIZE
-        self._sharpness = SHARPNESS if cache.sharpness is None else cache.sharpness
+        self._size = cache.size or CACHE_SIZE
+        self._sharpness = CACHE_SHARPNESS if cache.sharpness is None else cache.sharpness
         self._states, self._words = np.empty((0, feature_size), np.float32), np.empty(0, np.int32)
 
     def __call__(self, scores: Scores) -> np.ndarray:

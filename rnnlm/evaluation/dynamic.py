@@ -15,7 +15,7 @@ from rnnlm.backend.formula import Value, same, sqrt
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import InputError
 from rnnlm.evaluation.evaluator import Evaluator, Scores, consecutive
-from rnnlm.evaluation.mixing import OnlineMixture
+from rnnlm.evaluation.mixing import OnlineMixture, mix
 from rnnlm.evaluation.static import StaticScorer
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
@@ -25,18 +25,24 @@ from rnnlm.reader import Batch
 
 LONGEST_WINDOW = 1000
 FIRST_RATE = 3e-4
-DECAY = 4e-3
-STEER = 0.3
-STEER_FLOOR = 0.01
-STEER_BIAS = 0.0
+# How far one window can move the log of the rate: much at first, and then ever less, down to a floor.
+FIRST_GAIN, LEAST_GAIN = 0.3, 0.01
+# The mixture with the static model makes up for too high a rate, but not for too low a one.
+UPWARD_DRIFT = 0.35
+SLOPES_AVERAGED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dynamic:
-    """After each `window` of tokens, the weights take an RMSprop step and go `decay` of the way back."""
+    """After each `window` of tokens, the weights take an RMSprop step and go `decay` of the way back.
+
+    `weight` is the adapted model's share in a mixture with the static one. Unless given, it is 1 if `rate` is
+    given, and otherwise learned from the text so far.
+    """
 
     rate: float | None = None
     decay: float | None = None
+    weight: float | None = None
     window: int = defaults.DYNAMIC_WINDOW
     epsilon: float = 2e-3
     beta: float = 0.9999
@@ -45,6 +51,8 @@ class Dynamic:
         rate, decay = self.rate or 0, self.decay or 0
         if not (rate >= 0 and self.epsilon > 0 and 0 <= decay <= 1 and 0 <= self.beta < 1):
             raise InputError(f"{self}: needs rate >= 0, epsilon > 0, decay from 0 to 1 and beta below 1")
+        if not 0 <= (self.weight or 0) <= 1:
+            raise InputError("the weight of dynamic evaluation must be from 0 to 1")
         if not 1 <= self.window <= LONGEST_WINDOW:
             raise InputError(f"the window of dynamic evaluation must be from 1 to {LONGEST_WINDOW}")
 
@@ -93,7 +101,7 @@ class DynamicEvaluator(Evaluator):
         self._steps += 1
         self.network.feed.host["settings"][:, 0] = (
             self.rate,
-            DECAY if dynamic.decay is None else dynamic.decay,
+            defaults.DYNAMIC_DECAY if dynamic.decay is None else dynamic.decay,
             1 - dynamic.beta,
             1 / (1 - dynamic.beta**self._steps),
             dynamic.epsilon,
@@ -110,9 +118,11 @@ class DynamicEvaluator(Evaluator):
         If it is negative, going further would have been better, so the rate rises.
         """
         if slope and math.isfinite(slope):
-            self._mean_square_slope += max(1 / self._steps, 0.05) * (slope * slope - self._mean_square_slope)
-            gain = max(STEER / math.sqrt(self._steps), STEER_FLOOR)
-            self.rate *= math.exp(gain * (STEER_BIAS - slope / math.sqrt(self._mean_square_slope)))
+            self._mean_square_slope += (slope * slope - self._mean_square_slope) / min(
+                self._steps, SLOPES_AVERAGED
+            )
+            gain = max(FIRST_GAIN / math.sqrt(self._steps), LEAST_GAIN)
+            self.rate *= math.exp(gain * (UPWARD_DRIFT - slope / math.sqrt(self._mean_square_slope)))
 
     def fill(self, scores: Scores) -> None:
         """All of a stream's passages but the last must be whole windows."""
@@ -137,16 +147,26 @@ class DynamicEvaluator(Evaluator):
         self._backend.verify((graph.configs, graph.output.size, shape, "dynamic"), one_window)
 
 
-class GuardedDynamic:
-    """Dynamic evaluation that falls back on the static model, as far as that has been the better one."""
+class DynamicScorer:
+    """The adapted model, alone or mixed with the static one."""
 
-    def __init__(self, static: StaticScorer, dynamic: DynamicEvaluator) -> None:
-        self._static, self._dynamic, self._mixture = static, dynamic, OnlineMixture()
+    def __init__(self, static: StaticScorer, dynamic: Dynamic) -> None:
+        self._static, self._adapting = static, DynamicEvaluator(static.graph, static.weights, dynamic)
+        self._adapting.verify()
+        self._weight = 1.0 if dynamic.weight is None and dynamic.rate is not None else dynamic.weight
+        self._mixture = OnlineMixture()
 
     def fill(self, scores: Scores) -> None:
+        if self._weight == 1:
+            self._adapting.fill(scores)
+            return
         adapted = Scores(scores.passage)
+        self._adapting.fill(adapted)
         self._static.fill(scores)
-        self._dynamic.fill(adapted)
-        diverged = ~np.isfinite(adapted.logprobs)
-        adapted.logprobs[diverged] = scores.logprobs[diverged]
-        scores.logprobs[:] = self._mixture(scores.logprobs, adapted.logprobs)
+        static = scores.logprobs
+        if self._weight is None:
+            static[:] = self._mixture(
+                static, np.where(np.isfinite(adapted.logprobs), adapted.logprobs, static)
+            )
+        else:
+            static[:] = mix(static, adapted.logprobs, self._weight)

@@ -1,6 +1,7 @@
 """A text to evaluate: its tokens, and an n-gram model's scores for them."""
 
 import math
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnlm.corpus.text import is_regular_file, read_lines, read_sentence_groups, split_words
+from rnnlm.corpus.text import is_regular_file, read_lines, read_sentence_groups
 from rnnlm.corpus.tokens import tokenize
 from rnnlm.errors import InputError, RnnlmError
 from rnnlm.evaluation.perplexity import Evaluation, Passage, Scorer, measure, read_passages
@@ -26,9 +27,10 @@ class HeldOutText:
         self.vocabulary, self._mode = saved.vocabulary, settings.mode or saved.mode
         self.ngram_logprobs: np.ndarray | None = None
         with _as_file(text, read_twice=settings.arpa is not None) as path:
-            self.file = tokenize([path], self.vocabulary, saved.blank_lines, cache=False)
+            self.file = tokenize([path], self.vocabulary, saved.blank_lines, ids=settings.ids, cache=False)
             if settings.arpa is not None:
-                groups = filter(None, read_sentence_groups(path, saved.blank_lines))
+                markers, ids = self.vocabulary.markers, bool(settings.ids)
+                groups = filter(None, read_sentence_groups(path, saved.blank_lines, markers=markers, ids=ids))
                 units = ([*map(self.vocabulary.units, group)] for group in groups)
                 self.ngram_logprobs = np.concatenate([settings.arpa.score(group).logprobs for group in units])
 
@@ -51,8 +53,9 @@ def _as_file(text: Text, read_twice: bool) -> Iterator[Path]:
     """The text's own file if that will do, or else a temporary copy."""
     lines: Iterable[str]
     if not isinstance(text, str | Path):
-        lines = [" ".join(split_words(sentence)) for sentence in text]
-        if not any(lines):
+        # Each string is one sentence, whatever it holds. A file's lines come with their line ends.
+        lines = [re.sub(r"[\r\n]", " ", sentence.removesuffix("\n")) for sentence in text]
+        if not any(map(str.split, lines)):
             raise InputError("there is no sentence to evaluate")
     elif read_twice and not is_regular_file(text):
         lines = read_lines(text)

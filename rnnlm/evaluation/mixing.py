@@ -76,14 +76,16 @@ def check_mixture(vocabulary: Vocabulary, arpa: ArpaModel, weight: float) -> Non
     """Refuse a mixture that would mean nothing, and warn of a doubtful one."""
     if not 0 <= weight <= 1:
         raise InputError(f"the ARPA weight must be from 0 to 1, not {weight}")
+    if vocabulary.unit == "byte":
+        raise InputError("a model of bytes cannot be mixed with an n-gram model")
     counts = vocabulary.counts.copy()
-    counts[[vocabulary.eos, vocabulary.unk]] = 0
+    counts[[vocabulary.eos, vocabulary.unk, *vocabulary.reserved]] = 0
     common = np.argsort(-counts, kind="stable")[:_UNITS_CHECKED]
-    unknown = arpa.score([[vocabulary.words[number] for number in common]]).unknown[:-1]
+    unknown = arpa.score([[vocabulary.names[number] for number in common]]).unknown[:-1]
     share = counts[common[unknown]].sum() / max(counts[common].sum(), 1)
     if share <= (0.5 if vocabulary.unit == "word" else 0.1):
         return
-    examples = " ".join(vocabulary.words[number] for number in common[unknown][:5])
+    examples = " ".join(vocabulary.names[number] for number in common[unknown][:5])
     if vocabulary.unit != "word":
         raise InputError(
             f"{arpa.path} lacks the model's common units ({examples}): with data.unit = "

@@ -48,8 +48,15 @@ class Evaluation:
         """Those that apply, for JSON."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
-
-Perplexity = Evaluation
+    def summary(self) -> str:
+        line = (
+            f"{self.file}: {self.sentences:,} sentences, {self.words:,} words, {self.tokens:,} tokens, "
+            f"{self.oovs:,} OOVs ({self.oovs / max(self.tokens - self.sentences, 1):.2%}); "
+            f"perplexity {self.ppl_known:.2f} without the OOVs"
+        )
+        if self.ppl_word is None:
+            return line
+        return f"{line}, {self.ppl_word:.2f} per word; {self.bits_per_character:.4f} bits per character"
 
 
 def perplexity(logprob: float, tokens: int) -> float:
@@ -65,25 +72,26 @@ def per_word_figures(ppl: float, text: TokenFile, unit: Unit) -> tuple[float | N
     return perplexity(logprob, text.words + text.sentences), -logprob / math.log(2) / text.characters
 
 
+def is_stream(text: TokenFile, mode: Mode) -> bool:
+    """Whether to cut the text anywhere, and carry the state over. A huge sentence cannot be kept whole."""
+    return mode == "stream" or text.has_huge_lines
+
+
 def read_passages(
     text: TokenFile, vocabulary: Vocabulary, mode: Mode, length: int = PASSAGE_TOKENS
 ) -> Iterator[Passage]:
-    """A stream's passages have `length` tokens, but for the last. Otherwise they are whole sentences."""
+    """Passages of `length` tokens, but for the last. Independent sentences are kept whole instead."""
     start, before = 0, end_code(vocabulary)
     while start < text.tokens:
         codes = np.empty(1 + min(length, text.tokens - start), np.int32)
         codes[0] = before
         text.read_into(codes[1:], start)
         keep = np.ones(len(codes), np.int32)
+        keep[0] = start > 0
         if mode == "sentence":
             keep[codes & END_BIT != 0] = 0
-            if start + length < text.tokens:
-                if keep[1:].all():
-                    length *= 2
-                    continue
-                codes = codes[: np.flatnonzero(keep == 0)[-1] + 1]
-        elif start == 0:
-            keep[0] = 0
+        if start + length < text.tokens and not is_stream(text, mode):
+            codes = codes[: np.flatnonzero(keep == 0)[-1] + 1]
         ids = codes >> ID_SHIFT
         yield Passage(ids[:-1], ids[1:], keep[: len(ids) - 1], codes[1:] & KIND_BITS)
         start, before = start + len(ids) - 1, codes[-1]

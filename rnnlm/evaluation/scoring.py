@@ -14,10 +14,11 @@ from msgspec import structs
 from rnnlm import defaults
 from rnnlm.arithmetic import ceil_div
 from rnnlm.config.schema import Mode
+from rnnlm.corpus.tokens import TokenFile
 from rnnlm.corpus.vocab import OOV, Vocabulary
 from rnnlm.errors import InputError
 from rnnlm.evaluation.cache import Cache, NeuralCache
-from rnnlm.evaluation.dynamic import Dynamic, DynamicEvaluator, GuardedDynamic
+from rnnlm.evaluation.dynamic import Dynamic, DynamicScorer
 from rnnlm.evaluation.evaluator import Scores
 from rnnlm.evaluation.mixing import OnlineMixture, mix, mix_many
 from rnnlm.evaluation.perplexity import PASSAGE_TOKENS, Passage
@@ -39,11 +40,11 @@ class Settings:
     """A number that is None, here or in `dynamic` or `cache`, has its default, and tuning may choose it."""
 
     mode: Mode | None = None
-    ids: bool = False
+    ids: bool | None = None
     temperature: float | None = None
     dynamic: Dynamic | None = None
     cache: Cache | None = None
-    model_weights: Sequence[float] | None = None
+    model_weights: tuple[float, ...] | None = None
     arpa: ArpaModel | None = None
     arpa_weight: float | None = None
 
@@ -66,29 +67,23 @@ class Settings:
 
 
 class NetworkScorer:
-    """One model's scores for the passages of a text of `tokens` tokens, which has `vocabulary`'s ids."""
+    """One model's scores for the passages of a text, which has `vocabulary`'s ids."""
 
-    def __init__(self, member: Member, vocabulary: Vocabulary, tokens: int, settings: Settings) -> None:
+    def __init__(self, member: Member, vocabulary: Vocabulary, text: TokenFile, settings: Settings) -> None:
         saved, weights = _tempered(member, settings.temperature or 1.0)
         self._own_ids = np.arange(len(vocabulary), dtype=np.int32)
-        if saved.vocabulary is not vocabulary:
-            self._own_ids[:] = saved.vocabulary.lookup(vocabulary.words)
+        if saved.vocabulary.words != vocabulary.words:
+            self._own_ids[:] = saved.vocabulary.lookup(vocabulary.names)
             if OOV in self._own_ids or len(saved.vocabulary) != len(vocabulary):
                 raise InputError("the models have different vocabularies, so their mixture has no perplexity")
         self.feature_size = saved.graph.output.input_sizes[0] if settings.cache else 0
-        static = StaticScorer(saved.graph, weights, settings.mode or saved.mode, tokens)
-        self._fill = static.fill
-        if settings.dynamic:
-            learning = DynamicEvaluator(saved.graph, weights, settings.dynamic)
-            learning.verify()
-            self._fill = (
-                GuardedDynamic(static, learning).fill if settings.dynamic.rate is None else learning.fill
-            )
+        static = StaticScorer(saved.graph, weights, text, settings.mode or saved.mode)
+        self._scorer = DynamicScorer(static, settings.dynamic) if settings.dynamic else static
 
     def __call__(self, passage: Passage) -> Scores:
         own = passage._replace(inputs=self._own_ids[passage.inputs], targets=self._own_ids[passage.targets])
         scores = Scores(own, self.feature_size)
-        self._fill(scores)
+        self._scorer.fill(scores)
         return scores
 
 

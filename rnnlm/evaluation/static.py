@@ -13,8 +13,9 @@ import numpy as np
 
 from rnnlm.arithmetic import ceil_div
 from rnnlm.config.schema import Mode
+from rnnlm.corpus.tokens import TokenFile
 from rnnlm.evaluation.evaluator import PADDING, Evaluator, Scores, consecutive
-from rnnlm.evaluation.perplexity import Passage
+from rnnlm.evaluation.perplexity import Passage, is_stream
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.parameters import Weights
@@ -27,23 +28,23 @@ MOST_SEQUENCES = 64
 SHORTEST_JOINED_SEQUENCE = 8192
 LONGEST_OVERRUN = 4096
 STEPS_BETWEEN_CHECKS = 128
-# Two runs over the same text stay about this far apart, since their products round differently.
-STATE_TOLERANCE = {"int16": 1e-3, "bfloat16": 2e-2}
+# A few times as far as two runs over the same text stay apart, because their products round differently.
+STATE_TOLERANCE = {"int16": 5e-4, "bfloat16": 5e-3}
 FLOAT32_TOLERANCE = 1e-5
 
 
 class StaticScorer:
-    """Scores the passages of a text of `tokens` tokens, in order, as one sequence would.
+    """Scores the passages of a text in order, as one sequence would.
 
     All of a stream's passages but the last must be a multiple of BATCH_TOKENS long.
     """
 
     phase = Phase.TEST
 
-    def __init__(self, graph: Graph, weights: Weights, mode: Mode, tokens: int) -> None:
-        self.graph, self.weights, self.mode = graph, weights, mode
+    def __init__(self, graph: Graph, weights: Weights, text: TokenFile, mode: Mode) -> None:
+        self.graph, self.weights, self._is_stream = graph, weights, is_stream(text, mode)
         self.between_batches: Callable[[], None] = lambda: None
-        self._precompute_inputs = graph.repays_precomputing(tokens)
+        self._precompute_inputs = graph.repays_precomputing(text.tokens)
         self._evaluators: dict[Shape, Evaluator] = {}
         self._state: np.ndarray | None = None  # where the passage before ended
         self._forgets = True
@@ -54,11 +55,11 @@ class StaticScorer:
         return scores.logprobs
 
     def fill(self, scores: Scores) -> None:
-        if self.mode == "sentence":
+        if self._is_stream:
+            self._score_stream(scores)
+        else:
             starts = np.flatnonzero(scores.passage.keep == 0)
             self._score_positions(scores, _deal(starts, np.diff(starts, append=scores.tokens)))
-        else:
-            self._score_stream(scores)
 
     def _score_positions(self, scores: Scores, positions: np.ndarray) -> None:
         evaluator = self._evaluator(*positions.shape)

@@ -42,7 +42,7 @@ def evaluate_texts(
 
 
 def _evaluate(members: Sequence[Member], text: HeldOutText, settings: Settings) -> Evaluation:
-    networks = [NetworkScorer(member, text.vocabulary, text.file.tokens, settings) for member in members]
+    networks = [NetworkScorer(member, text.vocabulary, text.file, settings) for member in members]
     combine = Combiner(settings, text.ngram_logprobs)
     passages = text.passages(settings.passage_tokens)
     return text.measure(lambda passage: combine([score(passage) for score in networks]), passages, settings)
@@ -64,12 +64,3 @@ def _tune(
 
 def _as_option(name: str, value: Any) -> str:
     return f"--{name.replace('_', '-')} {','.join(map(str, value)) if isinstance(value, tuple) else value}"
-
-
-def evaluate(
-    saved: Any, weights: Any, text: Text, mode: Any, dynamic: Any, arpa: Any, weight: Any
-) -> Evaluation:
-    settings = Settings(mode=mode, dynamic=dynamic, arpa=arpa, arpa_weight=weight)
-    if arpa is not None and weight is None:
-        return next(evaluate_texts([(saved, weights)], [], settings, text, only_arpa_weight=True))
-    return next(evaluate_texts([(saved, weights)], [text], settings))

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnlm.evaluation import cache as cache_defaults
-from rnnlm.evaluation import dynamic as dynamic_defaults
+from rnnlm.defaults import CACHE_SHARPNESS, CACHE_SIZE, DYNAMIC_DECAY
+from rnnlm.evaluation.cache import MOST_SHARPNESS
 from rnnlm.evaluation.dynamic import Dynamic
 from rnnlm.evaluation.evaluator import Scores
 from rnnlm.evaluation.held_out import HeldOutText
@@ -20,6 +20,8 @@ from rnnlm.evaluation.scoring import Combiner, Member, NetworkScorer, Settings
 # Each trial of dynamic evaluation is a training pass, so it gets only the start of the text.
 DYNAMIC_TRIAL_TOKENS = 20_000
 MOST_CACHE_SIZE = 16_000
+
+Loss = Callable[[Settings], float]
 
 
 class Tuner:
@@ -35,13 +37,15 @@ class Tuner:
     def tune_all(self) -> None:
         given = self.settings
         if given.temperature is None:
-            self._choose("temperature", 1.0, 1.06, 0.5, 2.0, without_dynamic=True)
-        if given.dynamic and given.dynamic.decay is None:
-            self._choose("dynamic_decay", dynamic_defaults.DECAY, 3.0, 1e-4, 0.2, DYNAMIC_TRIAL_TOKENS)
+            self._search(
+                "temperature", 1.0, 1.06, 0.5, 2.0, lambda each: self._loss(replace(each, dynamic=None))
+            )
+        if given.dynamic:
+            self._tune_dynamic(given.dynamic)
         if given.cache and given.cache.sharpness is None:
-            self._choose("cache_sharpness", cache_defaults.SHARPNESS, 1.4, 1.0, cache_defaults.MOST_SHARPNESS)
+            self._search("cache_sharpness", CACHE_SHARPNESS, 1.4, 1.0, MOST_SHARPNESS)
         if given.cache and given.cache.size is None:
-            self._choose("cache_size", cache_defaults.SIZE, 2.0, 50, MOST_CACHE_SIZE)
+            self._search("cache_size", CACHE_SIZE, 2.0, 50, MOST_CACHE_SIZE)
         if given.model_weights is None and len(self._members) > 1:
             self._tune_model_weights()
         if given.cache and given.cache.weight is None:
@@ -56,6 +60,27 @@ class Tuner:
 
     def result(self) -> Evaluation:
         return self._text.measure(lambda _: self._logprobs(self.settings), [self._passage], self.settings)
+
+    def _tune_dynamic(self, given: Dynamic) -> None:
+        def pooled(settings: Settings) -> np.ndarray:
+            networks = self._networks(settings, DYNAMIC_TRIAL_TOKENS)
+            return mix_many([scores.logprobs for scores in networks], settings.model_weights)
+
+        static = pooled(replace(self.settings, dynamic=None))
+
+        @functools.cache
+        def trial(settings: Settings) -> tuple[float, float]:
+            """The loss, and the weight that gives it."""
+            adapted = pooled(_with(settings, "dynamic_weight", 1.0))
+            weight = best_weight(static, adapted) if given.weight is None else given.weight
+            return -float(mix(static, adapted, weight).sum()), weight
+
+        if given.rate is None:
+            self._search("dynamic_rate", 1e-3, 2.5, 1e-6, 0.1, lambda each: trial(each)[0])
+        if given.decay is None:
+            self._search("dynamic_decay", DYNAMIC_DECAY, 3.0, 1e-4, 0.2, lambda each: trial(each)[0])
+        if given.weight is None:
+            self._adopt("dynamic_weight", trial(self.settings)[1])
 
     def _tune_model_weights(self) -> None:
         settings, ngram = self.settings, self._text.ngram_logprobs
@@ -74,31 +99,31 @@ class Tuner:
         # The cache alone gives a new word no probability.
         self._adopt("cache_weight", min(best_weight(alone, cached), 0.99))
 
-    def _choose(
+    def _search(
         self,
         option: str,
         start: float,
         factor: float,
         lowest: float,
         highest: float,
-        tokens: int | None = None,
-        without_dynamic: bool = False,
+        loss: Loss | None = None,
     ) -> None:
-        base = replace(self.settings, dynamic=None) if without_dynamic else self.settings
-
         def rounded(value: float) -> float:
             return type(start)(float(f"{value:.3g}"))
 
-        def loss(value: float) -> float:
-            return -float(self._logprobs(_with(base, option, rounded(value)), tokens).sum(dtype=np.float64))
+        def loss_at(value: float) -> float:
+            return (loss or self._loss)(_with(self.settings, option, rounded(value)))
 
-        self._adopt(option, rounded(minimise(loss, start, factor, lowest, highest)))
+        self._adopt(option, rounded(minimise(loss_at, start, factor, lowest, highest)))
+
+    def _loss(self, settings: Settings) -> float:
+        return -float(self._logprobs(settings).sum())
 
     def _adopt(self, option: str, value: Any) -> None:
         self.settings, self.chosen[option] = _with(self.settings, option, value), value
 
-    def _logprobs(self, settings: Settings, tokens: int | None = None) -> np.ndarray:
-        return Combiner(settings, self._text.ngram_logprobs)(self._networks(settings, tokens))
+    def _logprobs(self, settings: Settings) -> np.ndarray:
+        return Combiner(settings, self._text.ngram_logprobs)(self._networks(settings))
 
     def _networks(self, settings: Settings, tokens: int | None = None) -> list[Scores]:
         """The networks' scores for the text's first `tokens`, which many trials in a row can share."""
@@ -107,7 +132,7 @@ class Tuner:
         if key not in self._latest:
             self._latest.clear()
             self._latest[key] = [
-                NetworkScorer(member, self._text.vocabulary, len(passage.targets), settings)(passage)
+                NetworkScorer(member, self._text.vocabulary, self._text.file, settings)(passage)
                 for member in self._members
             ]
         return self._latest[key]

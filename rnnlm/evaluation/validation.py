@@ -55,7 +55,7 @@ class Validator:
     def validate(self, weights: Weights, between_batches: Callable[[], None]) -> Evaluation:
         # A scorer is tied to its weights, which change only when averaging starts.
         if self._scorer is None or self._scorer.weights is not weights:
-            self._scorer = _ValidationScorer(self._graph, weights, self._mode, self._text.tokens)
+            self._scorer = _ValidationScorer(self._graph, weights, self._text, self._mode)
         self._scorer.between_batches = between_batches
         passages = read_passages(self._text, self._vocabulary, self._mode)
         return measure(self._scorer, passages, self._text, self._vocabulary.unit, "validation")
@@ -65,7 +65,7 @@ def score_test_text(model: SavedModel, backend: Backend, text: TokenFile, name: 
     """The figure that `rnnlm eval` gives."""
     weights = Weights(backend, model.graph.tensors)
     weights.upload(model.tensors)
-    scorer = StaticScorer(model.graph, weights, model.mode, text.tokens)
+    scorer = StaticScorer(model.graph, weights, text, model.mode)
     return measure(
         scorer, read_passages(text, model.vocabulary, model.mode), text, model.vocabulary.unit, name
     )
