@@ -1,6 +1,6 @@
 """Time and peak memory of the path from text to batches, as the text grows.
 
-Each figure comes from a fresh process on one core. Needs about 1 GB of temporary disk.
+Each figure comes from a fresh process on one core. Needs about 2 GB of temporary disk.
 """
 
 import multiprocessing
@@ -14,15 +14,15 @@ import click
 import numpy as np
 from training import peak_megabytes
 
-from rnnlm.config import DataConfig, Mode
-from rnnlm.corpus.tokens import tokenize
-from rnnlm.corpus.vocab import build_vocabulary
+from rnnlm.config.schema import DataConfig, Mode
+from rnnlm.corpus.training_text import TrainingCorpus, TrainingText
+from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.reader import Reader
 
-WORDS, SEQUENCES, WINDOW = 10_000, 32, 32
+WORDS, SEQUENCES, WINDOW = 100_000, 32, 32
 
 
-def write_text(path: Path, millions: int) -> None:
+def write_text(path: Path, millions: int, one_line: bool) -> None:
     """A million tokens with Zipf's frequencies, 21 a sentence on average, written again and again."""
     random = np.random.default_rng(0)
     words = np.array([f"w{rank} " for rank in range(WORDS)], object)
@@ -30,27 +30,31 @@ def write_text(path: Path, millions: int) -> None:
     tokens = random.choice(words, 1_000_000, p=weights / weights.sum())
     tokens[random.choice(np.arange(1, len(tokens) - 1, 2), len(tokens) // 21, replace=False)] = "\n"
     tokens[-1] = "\n"
-    million = "".join(tokens)
+    million = "".join(tokens).replace("\n", "stop " if one_line else "\n")
     with path.open("w") as file:
         file.writelines([million] * millions)
 
 
+def open_text(path: Path) -> tuple[TrainingText, Vocabulary]:
+    corpus = TrainingCorpus(DataConfig(train="", valid=""), [[path]])
+    vocabulary = corpus.vocabulary()
+    return corpus.open(vocabulary), vocabulary
+
+
 def prepare(path: Path) -> str:
     start = time.process_time()
-    vocabulary = build_vocabulary(DataConfig(train="", valid=""), [path], None)
-    counted = time.process_time()
-    tokens = tokenize([path], vocabulary)
+    text, vocabulary = open_text(path)
     return (
-        f"{tokens.tokens:,} tokens: counting {counted - start:.1f} s, "
-        f"tokenising {time.process_time() - counted:.1f} s, peak {peak_megabytes():.0f} MB"
+        f"{text.tokens:,} tokens of {len(vocabulary):,} kinds in {text.sentences:,} lines: "
+        f"reading {time.process_time() - start:.1f} s, peak {peak_megabytes():.0f} MB"
     )
 
 
 def read(path: Path, mode: Mode) -> str:
     start = time.process_time()
-    vocabulary = build_vocabulary(DataConfig(train="", valid=""), [path], None)
+    text, vocabulary = open_text(path)
     reader = Reader(
-        tokenize([path], vocabulary),
+        text,
         vocabulary,
         mode=mode,
         sequences=SEQUENCES,
@@ -76,14 +80,15 @@ def read(path: Path, mode: Mode) -> str:
 
 @click.command(help=__doc__)
 @click.argument("millions", nargs=-1, type=int)
-def main(millions: tuple[int, ...]) -> None:
+@click.option("--one-line", is_flag=True, help="Write the whole text on one line.")
+def main(millions: tuple[int, ...], one_line: bool) -> None:
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as directory, fresh:
         os.environ["RNNLM_CACHE_DIR"] = directory
         path = Path(directory, "text.txt")
-        for size in millions or (10, 100):
-            fresh.submit(write_text, path, size).result()
+        for size in millions or (15, 150):
+            fresh.submit(write_text, path, size, one_line).result()
             print(fresh.submit(prepare, path).result(), flush=True)
             for mode in "stream", "sentence":
                 print(fresh.submit(read, path, mode).result(), flush=True)

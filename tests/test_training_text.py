@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from corpora import SENTENCES, corpus_in, data_in, units_of
+from corpora import SENTENCES, corpus_in, data_in, sentencepiece_model, units_of
 
 from rnnlm.corpus import counting, layout
 from rnnlm.corpus import text as text_module
@@ -191,6 +191,18 @@ def test_reading_long_lines_in_parts_changes_nothing(tmp_path, monkeypatch, seed
     monkeypatch.setattr(text_module, "_READ_BYTES", rng.choice([3, 17, 200]))
     monkeypatch.setattr(text_module, "_PART_CHARACTERS", 20)
     assert read() == whole
+
+
+def test_a_word_over_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_module, "_PART_CHARACTERS", 200)
+    monkeypatch.setattr(counting, "MAX_WORD_CHARACTERS", 1000)
+    assert "cat" * 333 in corpus_in(tmp_path, "cat" * 333 + "\n").vocabulary().words
+    for length in 1001, 5000:
+        with pytest.raises(InputError, match="a word of over 1,000 characters"):
+            corpus_in(tmp_path, "c" * length + "\n").vocabulary()
+    corpus = corpus_in(tmp_path, "cat" * 1000 + "\n", unit="sentencepiece", vocab=sentencepiece_model())
+    text = corpus.open(corpus.vocabulary())
+    assert (text.words, text.characters, text.oovs) == (1, 3001, 0)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from rnnlm.config.schema import Config, DataConfig
 from rnnlm.errors import InputError
+from rnnlm.files import CHECKPOINT, LOCK, METRICS, RUN_CONFIG, TEST_RESULT, VOCABULARY
 
 _OTHER_KEYS = ("valid", "test", "vocab", "class_file")
-_SIGNS_OF_A_RUN = [("config.toml", name) for name in (".lock", "checkpoint.safetensors", "metrics.jsonl")]
-_RUN_FILES = ("vocab.txt", "metrics.jsonl", "test.json", "*.safetensors", "*.log")
+_SIGNS_OF_A_RUN = [(RUN_CONFIG, name) for name in (LOCK, CHECKPOINT, METRICS)]
+_RUN_FILES = (VOCABULARY, METRICS, TEST_RESULT, "*.safetensors", "*.log")
 
 
 def data_path(config: Config, name: str) -> Path:

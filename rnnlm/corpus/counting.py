@@ -22,7 +22,7 @@ from rnnlm.corpus.units import BYTE_NAMES, Words, make_splitter
 from rnnlm.errors import InputError
 
 MAX_DISTINCT_WORDS = 50_000_000
-MAX_WORD_CHARACTERS = 2**24
+MAX_WORD_CHARACTERS = 2**20
 # Sentences are shuffled in blocks of about this many tokens.
 BLOCK_TOKENS = 2**14
 # The number of a sentence's end. Nothing has the number 0, so that a zeroed file shows.
@@ -128,8 +128,8 @@ def _add_sentences(writer: _Writer, files: Sequence[Path], form: TextFormat) -> 
     summary = writer.summary
     for file in files:
         parts: Iterable[Sentences] = read_sentence_parts(file, form.blank_lines, form.markers, form.ids)
-        if form.unit == "word":
-            parts = _whole_words(parts, source_name(file))
+        if form.unit != "char":
+            parts = _whole_words(parts, source_name(file), may_cut=form.unit != "word")
         for sentences, sequel in parts:
             writer.add(_numbered(Sentences(sentences, sequel), splitter, number_of))
             summary.words += sum(map(len, sentences)) - (sequel == "")
@@ -151,19 +151,19 @@ def _numbered(part: Sentences, splitter: Words, number_of: dict[str, int]) -> np
     return np.insert(numbers, ends if part.sequel is None else ends[:-1], SENTENCE_END)
 
 
-def _whole_words(parts: Iterable[Sentences], name: str) -> Iterable[Sentences]:
-    """Mend the words that were cut between parts."""
+def _whole_words(parts: Iterable[Sentences], name: str, may_cut: bool) -> Iterable[Sentences]:
+    """Mend the words that were cut between parts. One that is over the limit stays cut, if it may."""
     begun = ""
     for sentences, sequel in parts:
         if begun and sentences:
             sentences[0][0], begun = begun + sentences[0][0], ""
-        if sequel == "":
-            begun = sequel = sentences[-1].pop()
-            if len(begun) > MAX_WORD_CHARACTERS:
+            if len(sentences[0][0]) > MAX_WORD_CHARACTERS and not may_cut:
                 raise InputError(
                     f"{name} has a word of over {MAX_WORD_CHARACTERS:,} characters: "
                     "put spaces between words, or use characters as the unit"
                 )
+        if sequel == "" and not (may_cut and len(sentences[-1][-1]) > MAX_WORD_CHARACTERS):
+            begun = sequel = sentences[-1].pop()
             if not sentences[-1]:
                 sentences, sequel = sentences[:-1], None
         yield Sentences(sentences, sequel)

@@ -26,8 +26,8 @@ MAX_LINE_CHARACTERS = 2**27
 Source = str | Path | None
 
 _READ_BYTES = 2**18
-# A line that is longer is handed on in parts.
-_PART_CHARACTERS = 2**18
+# So much text is split at a time that its words stay in the processor's cache. A longer line comes in parts.
+_PART_CHARACTERS = 2**15
 # Kept back where a word is cut: longer than any marker, and than any letter with its accents.
 _WORD_TAIL = 64
 _LINES_THAT_SHOW_IDS = 10_000
@@ -116,7 +116,7 @@ def read_sentence_parts(
     has_words = False
     rest = ""  # of a line whose end has not arrived
     line_begun = False  # whether that line's first field is behind us
-    for block in chain(_decode(read_blocks(source), source_name(source)), [None]):
+    for block in chain(_slices(_decode(read_blocks(source), source_name(source))), [None]):
         text = unicodedata.normalize("NFC", rest + (("\n" if rest else "") if block is None else block))
         *lines, rest = text.split("\n")
         is_cut = len(rest) > _PART_CHARACTERS
@@ -145,6 +145,12 @@ def read_sentence_parts(
     if not has_words:
         raise InputError(f"{source_name(source)} is empty: it holds no sentence")
     id_check.finish()
+
+
+def _slices(blocks: Iterable[str]) -> Iterator[str]:
+    for block in blocks:
+        for start in range(0, len(block), _PART_CHARACTERS):
+            yield block[start : start + _PART_CHARACTERS]
 
 
 def _cut_line(fields: list[str], markers: Markers, ends_in_word: bool) -> tuple[list[str], str | None, str]:

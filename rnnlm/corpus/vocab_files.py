@@ -228,7 +228,9 @@ def _spreadsheet_rows(lines: list[str]) -> Rows | None:
         with suppress(csv.Error):
             for number, cells in enumerate(csv.reader(lines, delimiter=delimiter), 1):
                 fields = [field for cell in cells for field in split_fields(cell)]
-                if fields and (len(cells) != 2 or len(fields) != 2 or not cells[0].strip()):
+                if fields and (
+                    len(fields) != 2 or [*map(split_fields, cells[:2])] != [fields[:1], fields[1:]]
+                ):
                     break
                 rows += [(number, fields)] if fields else []
             else:
