@@ -171,6 +171,27 @@ def test_softmax(open_tuned, columns):
         np.testing.assert_allclose(tuned[name], plain[name], rtol=1e-4, atol=1e-6)
 
 
+@each_precision
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 9, 1300), (101, 33, 1025), (3, 900, 600)])
+def test_scoring_and_a_layers_gradients(open_tuned, sizes, precision):
+    rows, depth, columns = sizes
+
+    def compute(backend, random):
+        x, weight, d_y = (
+            backend.operand(backend.array(random.integers(-4, 5, shape) / 2))
+            for shape in ((rows, depth), (columns, depth), (rows, columns))
+        )
+        bias, logprob = backend.array(random.normal(size=(1, columns))), backend.zeros(rows, 1)
+        targets = backend.array(np.linspace(columns - 1, 0, rows)[:, None], np.uint32)
+        backend.target_logprobs(logprob, x, backend.pack(weight.T), bias, targets)
+        d_weight, d_bias = backend.array(np.ones((columns, depth))), backend.array(np.ones((1, columns)))
+        for accumulate in (False, True):
+            backend.linear_gradients(d_weight, d_bias, d_y, x, (accumulate, accumulate))
+        return {"logprob": logprob, "d_weight": d_weight, "d_bias": d_bias}
+
+    assert_close(*both(open_tuned, precision, compute), 1e-6)
+
+
 def activations(x):
     return formula.tanh(x), formula.sigmoid(x)
 

@@ -1,9 +1,12 @@
 """The CPU kernels as other processors would get them, and the threads that run them."""
 
+import gc
 import os
 import platform
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,17 +23,18 @@ ROOT = Path(__file__).parent.parent
 WITH_WIDTH = """
 import sys, pytest
 from rnnlm.backend.cpu import machine
-machine.WIDTH, machine.PANEL, machine.NATIVE_BFLOAT16 = {0}, 4 * {0}, False
+machine.WIDTH, machine.PANEL, machine.NATIVE_BFLOAT16, machine.VNNI = {0}, 4 * {0}, False, False
 chosen = "cpu and (products or softmax or sums or (training_steps and sigmoid and float32))"
 files = "tests/test_kernels.py", "tests/test_int16.py"
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen + " or twice_as_close"]))
 """
 
 COMPILE_ONLY = """
-import numba
-from rnnlm.backend.cpu import products
-kernel = products.kernel(products.multiply, "bfloat16")
-print(numba.cfunc("void(int64, int64, int64)")(kernel)._library.get_asm_str())
+from rnnlm.backend.cpu import arguments, linking, products
+from rnnlm.backend.cpu.formats import bfloat16, int16
+for number_format in bfloat16, int16:
+    module = linking.optimised_module("multiply", 3, arguments.entry_point(products.multiply, number_format))
+    print(linking.target_machine().emit_assembly(module))
 """
 
 
@@ -47,12 +51,29 @@ def test_kernels_at_another_vector_width(width):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
-def test_the_bfloat16_product_compiles_to_the_pair_instruction():
-    features = "+sse2,+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512bf16"
+def test_16_bit_products_compile_to_the_dot_product_instructions():
+    features = "+sse2,+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512bf16,+avx512vnni"
     assembly = python(COMPILE_ONLY, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES=features)
-    products = [line for line in assembly.splitlines() if "vdpbf16ps" in line]
-    assert len(products) >= 24
-    assert all("%zmm" in line for line in products)
+    for instruction in ("vdpbf16ps", "vpdpwssd"):
+        products = [line for line in assembly.splitlines() if instruction in line]
+        assert len(products) >= 24
+        assert all("%zmm" in line for line in products)
+
+
+@pytest.mark.parametrize(
+    ("features", "precision"),
+    [
+        ("avx2 sse4a", "int16"),
+        ("avx2 avx512f avx512vnni avx512bf16 sse4a", "bfloat16"),
+        ("avx2 avx512f", "float32"),
+        ("avx2 avx512f avx512vnni", "int16"),
+        ("avx2 avx512f avx512vnni avx512bf16 amx-bf16", "int16"),
+        ("neon bf16", "float32"),
+    ],
+    ids=["zen 3", "zen 4", "skylake", "ice lake", "sapphire rapids", "graviton 3"],
+)
+def test_auto_follows_the_processors_features(features, precision):
+    assert machine.fastest_precision(set(features.split())) == precision
 
 
 @pytest.mark.parametrize("name", ["lstm", "tanh", "sampled-tied"])
@@ -69,11 +90,28 @@ def test_results_do_not_depend_on_the_number_of_threads(name):
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_threads_with_sequences_of_their_own_give_the_same_result(name, precision):
     graph, results = make_graph(MODELS[name] | {"hidden": [70]}), []
-    for sequences_for_a_thread in (2, 100):
+    for sequences_for_a_thread in (2, 1000):
         backend = CpuBackend(precision, threads=3)
         backend.sequences_for_a_thread = sequences_for_a_thread
         results.append(train_briefly(backend, graph, Shape(30, 11), AdamW(), 0.01))
     assert_close(*results, 0)
+
+
+def train_on_three_threads(seed):
+    backend = CpuBackend("float32", threads=3)
+    backend.grain = 1
+    return train_briefly(backend, make_graph(MODELS["lstm"]), Shape(6, 3 + seed), AdamW(), 0.01, steps=30)
+
+
+def test_back_ends_work_side_by_side_and_their_threads_end_with_them():
+    gc.collect()
+    before = threading.active_count()
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(train_on_three_threads, range(2)))
+    for seed, result in enumerate(together):
+        assert_close(result, train_on_three_threads(seed), 0)
+    gc.collect()
+    assert threading.active_count() <= before
 
 
 def test_threads_stay_within_what_the_job_was_given(monkeypatch):

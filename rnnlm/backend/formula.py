@@ -147,8 +147,10 @@ def trace(formula: Formula, whole_inputs: tuple[bool, ...], whole_outputs: tuple
     """Outputs that `whole_outputs` does not mention are real."""
     statements: list[Statement] = []
     inputs = [Symbol(f"x{index}", Kind.REAL, statements) for index in range(len(whole_inputs))]
-    for index in np.flatnonzero(whole_inputs):
-        inputs[index] = _record(statements, "as_whole", Kind.WHOLE, inputs[index])
+    inputs = [
+        _record(statements, "as_whole", Kind.WHOLE, x) if whole else x
+        for x, whole in zip(inputs, whole_inputs, strict=True)
+    ]
     results = []
     for index, result in enumerate(as_tuple(formula(*inputs))):
         if any(whole_outputs[index : index + 1]):
@@ -158,13 +160,3 @@ def trace(formula: Formula, whole_inputs: tuple[bool, ...], whole_outputs: tuple
         else:
             results.append(_convert(result, Kind.REAL, statements))
     return Trace(tuple(statements), tuple(result.name for result in results))
-
-
-def spell(statement: Statement) -> str:
-    """The statement's expression, which reads the same in Numba and in CUDA C."""
-    _, operation, operands, kind = statement
-    if operation == "constant":
-        return f"whole({operands[0]})" if kind is Kind.WHOLE else f"as_real(whole({operands[0]}))"
-    if operation.isidentifier():
-        return f"{operation}({', '.join(operands)})"
-    return f" {operation} ".join(operands)

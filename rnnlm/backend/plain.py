@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnlm.arithmetic import round_up
+from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend.formula import Formula, as_tuple, same
 from rnnlm.backend.program import Array, Launch, Program
 from rnnlm.backend.recurrence import Recurrence, Step
@@ -274,6 +274,16 @@ class Backend:
 
         self.launch("softmax", work)
 
+    def target_logprobs(self, logprob: Array, x: Array, packed: Any, bias: Array, targets: Array) -> None:
+        """logprob = ln softmax(x @ packed + bias) at the targets. `packed` is from `pack`."""
+        rows, columns = len(x), bias.shape[1]
+        chunk_rows = ceil_div(rows, ceil_div(rows, self.chunk_rows(columns, learning=False)))
+        logits = self.zeros(chunk_rows, columns)
+        for start in range(0, rows, chunk_rows):
+            chunk, used = slice(start, start + chunk_rows), logits[: rows - start]
+            self.matmul(used, x[chunk], packed)
+            self.softmax(Softmax(used, bias, targets[chunk], logprob[chunk]))
+
     def group_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
         """How to put rows in the order that suits `grouped_logits`, and back. There are `count` classes."""
         return same, same
@@ -294,10 +304,16 @@ class Backend:
         assert job.gradient is not None
         d_x, d_weight, d_bias = gradients
         self.matmul(d_x, job.gradient, weight)
+        self.linear_gradients(d_weight, d_bias, job.gradient, x, accumulate)
+
+    def linear_gradients(
+        self, d_weight: Array, d_bias: Array, d_y: Array, x: Array, accumulate: tuple[bool, bool]
+    ) -> None:
+        """The gradients of the weight and the bias in y = x @ weight.T + bias. `d_y` and `x` are operands."""
         with self.side_stream():
-            self.matmul(d_weight, job.gradient.T, x, accumulate[0])
+            self.matmul(d_weight, d_y.T, x, accumulate[0])
         with self.side_stream():
-            self.sum(same, 0, d_bias, job.gradient, accumulate=accumulate[1])
+            self.sum(same, 0, d_bias, d_y, accumulate=accumulate[1])
 
     def recur(self, layer: Recurrence) -> None:
         """Run a layer over its window."""

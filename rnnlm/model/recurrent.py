@@ -104,13 +104,13 @@ class Recurrent(Layer):
             d_gates = [context.zeros(gates, backend.operand_type) for _ in self.bias_names]
             backend.recur_backward(recurrence, d_output, d_gates)
             d_inputs = project_backward(d_gates[0])
-            with backend.side_stream():
-                d_weight, _ = context.gradient(name)
-                backend.matmul(d_weight, d_gates[-1].T, recurrence.previous)
-                if dropping:
+            (d_weight, _), (d_bias, _) = context.gradient(name), context.gradient(self.bias_names[-1])
+            backend.linear_gradients(d_weight, d_bias, d_gates[-1], recurrence.previous, (False, False))
+            if dropping:
+                with backend.side_stream():
                     drop(d_weight, d_weight)
-            for bias, d_bias_rows in zip(self.bias_names, d_gates, strict=True):
-                sum_into_gradient(context, bias, d_bias_rows)
+            if cell.separate:
+                sum_into_gradient(context, self.bias_names[0], d_gates[0])
             return d_inputs
 
         return recurrence.output, backward

@@ -1,13 +1,27 @@
-"""How a kernel gets its arguments: five int64s for each."""
+"""What a kernel is, and how it gets its arguments.
 
+A kernel is a function `kernel(thread, threads, ...)` that does one thread's part of the work. Each further
+parameter is annotated: a Matrix or an int, given for each launch, or a ModuleType, fixed when it is compiled.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core.registry import cpu_target
 
-from rnnlm.backend.cpu.compiling import KernelFunction, compiled, helper
-from rnnlm.backend.cpu.simd import LINE, read_int64, write_int64
-from rnnlm.backend.program import Array
+from rnnlm.arithmetic import ceil_div
+from rnnlm.backend.cpu.compiling import Library, emit_call, helper
+from rnnlm.backend.cpu.linking import LONG, Emitter, code_address
+from rnnlm.backend.cpu.simd import LINE, pointer
+
+Kernel = Callable[..., None]
 
 
 def aligned_zeros(elements: int, dtype: Any) -> np.ndarray:
@@ -18,32 +32,20 @@ def aligned_zeros(elements: int, dtype: Any) -> np.ndarray:
 
 
 class Matrix(NamedTuple):
-    """A kernel's view of an argument. Strides are in bytes, and 0 along an axis of length 1."""
+    """A kernel's view of an array. Strides are in bytes, and 0 along an axis of length 1."""
 
-    address: int
+    address: int  # 0 for an array that is left out
     rows: int
     columns: int
     row_stride: int
     column_stride: int
 
 
-@helper
-def matrix(arguments: int, index: int) -> Matrix:
-    at = arguments + 40 * index
-    return Matrix(
-        read_int64(at), read_int64(at + 8), read_int64(at + 16), read_int64(at + 24), read_int64(at + 32)
-    )
-
-
-@helper
-def set_matrix(arguments: int, index: int, m: Matrix) -> None:
-    for field in range(5):
-        write_int64(arguments + 40 * index + 8 * field, m[field])
-
-
-@helper
-def number(arguments: int, index: int) -> int:
-    return read_int64(arguments + 40 * index)
+def matrix_of(x: np.ndarray | None) -> Matrix:
+    if x is None:
+        return Matrix(0, 0, 0, 0, 0)
+    rows, columns = x.shape
+    return Matrix(x.ctypes.data, rows, columns, x.strides[0] * (rows > 1), x.strides[1] * (columns > 1))
 
 
 @helper
@@ -61,31 +63,58 @@ def part(m: Matrix, row: int, end_row: int, column: int, end_column: int) -> Mat
 @helper
 def share(count: int, multiple: int, thread: int, threads: int) -> tuple[int, int]:
     """A thread's part of range(count), cut at multiples."""
-    pieces = (count + multiple - 1) // multiple
-    return min(count, pieces * thread // threads * multiple), min(
-        count, pieces * (thread + 1) // threads * multiple
-    )
+    pieces = ceil_div(count, multiple)
+    first, end = pieces * thread // threads, pieces * (thread + 1) // threads
+    return min(count, first * multiple), min(count, end * multiple)
+
+
+@functools.cache
+def _parameters(kernel: Kernel) -> dict[str, type]:
+    return {name: given.annotation for name, given in list(inspect.signature(kernel).parameters.items())[2:]}
+
+
+def entry_point(kernel: Kernel, module: ModuleType | None = None) -> Emitter:
+    """A function of (thread, threads, the address of the other arguments, as int64s in order)."""
+
+    def emit(library: Library, builder: ir.IRBuilder, thread: Any, threads: Any, address: Any) -> None:
+        context, kinds, values = cpu_target.target_context, [types.int64] * 2, [thread, threads]
+        for annotation in _parameters(kernel).values():
+            if annotation is ModuleType:
+                kinds.append(types.Module(module))
+                values.append(context.get_dummy_value())
+                continue
+            count = len(Matrix._fields) if annotation is Matrix else 1
+            kinds.append(types.NamedUniTuple(types.int64, count, Matrix) if count > 1 else types.int64)
+            values.append(builder.load(pointer(builder, address, context.get_value_type(kinds[-1]))))
+            address = builder.add(address, LONG(8 * count))
+        emit_call(library, builder, kernel, kinds, values)
+
+    return emit
+
+
+@functools.cache
+def compiled(kernel: Kernel, module: ModuleType | None = None) -> int:
+    """The address of the kernel's entry point."""
+    description = f"{kernel.__module__}.{kernel.__name__} {module and module.__name__}"
+    return code_address(description, 3, entry_point(kernel, module))
 
 
 @dataclass(frozen=True)
 class Work:
+    """A kernel with its arguments."""
+
     code: int
     fields: np.ndarray
     threads: int
-    alive: tuple[Any, ...]
+    alive: object  # what the fields point into
 
     @classmethod
-    def of(cls, kernel: KernelFunction, threads: int, *arguments: Array | int | None) -> "Work":
-        """An argument of None has the address 0."""
-        fields = np.zeros((len(arguments), 5), np.int64)
-        for row, x in zip(fields, arguments, strict=True):
-            if isinstance(x, np.ndarray):
-                row[:] = (
-                    x.ctypes.data,
-                    *x.shape,
-                    x.strides[0] * (x.shape[0] > 1),
-                    x.strides[1] * (x.shape[1] > 1),
-                )
+    def of(cls, kernel: Kernel, threads: int, alive: object = None, **arguments: Any) -> "Work":
+        assert arguments.keys() == _parameters(kernel).keys()
+        module, fields = None, list[int]()
+        for name, annotation in _parameters(kernel).items():
+            if annotation is ModuleType:
+                module = arguments[name]
             else:
-                row[0] = x or 0
-        return cls(compiled(kernel).address, fields, threads, arguments)
+                fields += matrix_of(arguments[name]) if annotation is Matrix else [arguments[name]]
+        return cls(compiled(kernel, module), np.array(fields, np.int64), threads, (arguments, alive))

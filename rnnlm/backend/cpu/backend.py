@@ -1,23 +1,28 @@
 """The tuned CPU back end: each operation is one Numba kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rnnlm.arithmetic import round_up
-from rnnlm.backend.cpu import grouped, machine, packing, products, row_kernels
-from rnnlm.backend.cpu.arguments import Work, aligned_zeros
-from rnnlm.backend.cpu.compiling import KernelFunction
-from rnnlm.backend.cpu.elementwise import formula_kernel
+from rnnlm.arithmetic import ceil_div, round_up
+from rnnlm.backend.cpu import grouped, machine, products, row_kernels, softmax
+from rnnlm.backend.cpu.arguments import Kernel, Work, aligned_zeros, compiled, matrix_of
+from rnnlm.backend.cpu.elementwise import Operand, apply_formula, formula_code
+from rnnlm.backend.cpu.formats import bfloat16, float32, int16
 from rnnlm.backend.cpu.grouped import ROWS, WHOLE, WORDS
-from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, chain
+from rnnlm.backend.cpu.packing import BLOCK_ROWS
+from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, Crew, chain
 from rnnlm.backend.cpu.simd import LINE
 from rnnlm.backend.formula import Formula, zero
 from rnnlm.backend.plain import Backend, Reorder, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
 from rnnlm.backend.recurrence import Recurrence, Step
+
+NUMBER_FORMATS = {"float32": float32, "bfloat16": bfloat16, "int16": int16}
+# What can stay in a core's second-level cache beside the other operands, in bytes.
+CACHED_BYTES = 2**19 if machine.WIDTH == 16 else 2**18
 
 
 @dataclass(frozen=True)
@@ -30,19 +35,26 @@ class CpuBackend(Backend):
     row_alignment = LINE // 4
     # The least work that is worth a thread, in elements touched. A product's multiply-add counts a sixteenth.
     grain = 4096
-    # Enough to repay reading all the recurrent weights. Under 2, `map` would not share out rows.
+    # Enough to repay reading all the recurrent weights. A quarter as many do, if those stay in its cache.
     sequences_for_a_thread = 16
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         if precision == "auto":
-            precision = machine.FASTEST_PRECISION
+            precision = machine.fastest_precision()
         super().__init__(precision)
         self.threads = min(threads or machine.default_threads(), MOST_PARTS)
         self.description = (
             f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {32 * machine.WIDTH}-bit vectors)"
         )
+        self._format = NUMBER_FORMATS[precision]
+        self._crew = Crew()
         self._by_sequences = False
         self._scratch = self.zeros(self.threads, products.SCRATCH_BYTES // 4)
+
+    def pitch(self, columns: int) -> int:
+        # Rows that are a large power of two apart would all compete for the same few sets of a cache.
+        pitch = super().pitch(columns)
+        return pitch if pitch % 512 else pitch + self.row_alignment
 
     def allocate(self, elements: int, dtype: Any) -> Array:
         return aligned_zeros(elements, dtype)
@@ -52,75 +64,137 @@ class CpuBackend(Backend):
         if learning:
             # Each chunk packs the weight twice and adds to its gradient, which takes many rows to repay.
             return min(3 * most, max(2 * products.BLOCK_DEPTH, cached))
-        return min(most, max(5 * packing.BLOCK_ROWS, cached))
+        return min(most, max(4 * BLOCK_ROWS, cached))
 
     def new_program(self) -> Program:
-        return CompiledProgram()
+        return CompiledProgram(self._crew)
 
     def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
-        outputs = as_list(outputs)
-        rows, columns = outputs[0].shape
-        arrays, indexed, selection = unwrap_rows([*outputs, *inputs])
-        kernel = formula_kernel(formula, len(outputs), *self._kinds(arrays), indexed)
-        self._start(
-            formula.__name__, kernel, rows * columns * len(arrays), *arrays, rows, columns, *selection
-        )
+        self._elementwise(formula.__name__, formula, as_list(outputs), inputs, as_list(outputs)[0].shape)
 
     def sum(self, formula: Formula, axis: int, out: Array, *inputs: Array, accumulate: bool = False) -> None:
-        rows, columns = np.broadcast_shapes(*(x.shape for x in inputs))
-        arrays, indexed, selection = unwrap_rows([out, *inputs])
-        kernel = formula_kernel(formula, 1, *self._kinds(arrays), indexed, axis, accumulate)
-        self._start(f"sum {formula.__name__}", kernel, rows * columns, *arrays, rows, columns, *selection)
+        shape = np.broadcast_shapes(*(x.shape for x in inputs))
+        self._elementwise(f"sum {formula.__name__}", formula, [out], inputs, shape, axis, accumulate)
+
+    def _elementwise(
+        self,
+        name: str,
+        formula: Formula,
+        outputs: list[Array],
+        inputs: Sequence[Array],
+        shape: tuple[int, ...],
+        axis: int | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        arrays, indexed, selection = unwrap_rows([*outputs, *inputs])
+        assert all(x.shape[1] == 1 or x.strides[1] == 4 for x in arrays)
+        kinds = tuple(
+            Operand(x.dtype == np.uint32, x.shape[1] == 1, by_id)
+            for x, by_id in zip(arrays, indexed, strict=True)
+        )
+        (rows, columns), (ids, count) = shape, selection or (None, None)
+        threads = self._threads_for(rows * columns * (len(arrays) if axis is None else 1))
+        work = Work.of(
+            apply_formula,
+            threads,
+            alive=arrays,
+            code=formula_code(
+                formula, kinds[: len(outputs)], kinds[len(outputs) :], axis, accumulate and axis == 1
+            ),
+            operands=np.array([(m.address, m.row_stride) for m in map(matrix_of, arrays)], np.int64),
+            rows=rows,
+            columns=columns,
+            ids=ids,
+            count=count,
+            # Threads share out rows where they can: slices of columns meet inside cache lines, which bounce.
+            by_columns=axis == 0 or (axis is None and rows < 2 * threads and not self._by_sequences),
+            cleared=arrays[0] if axis == 0 and not accumulate else None,
+        )
+        self.launch(name, work)
 
     def pack(self, b: Array) -> Packed:
-        panels = self.zeros(
-            -(-b.shape[1] // machine.PANEL), products.panel_size(len(b), packing.KINDS[self.precision])
-        )
-        self._start(
-            "pack", products.kernel(products.pack_panels, self.precision), b.size, panels, b.T, self._scratch
-        )
+        panels = self.zeros(ceil_div(b.shape[1], machine.PANEL), products.panel_size(len(b), self._format))
+        arguments = {"panels": panels, "b": b.T, "scratch": self._scratch, "number_format": self._format}
+        self._start("pack", products.pack_panels, b.size, **arguments)
         return Packed(b.T, panels)
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
-        self.launch("matmul", self._product(out, a, b, accumulate, by_rows=self._by_sequences or None))
+        self._multiply(out, a, b, accumulate)
 
-    def _product(self, out: Array, a: Array, b: Any, accumulate: bool, by_rows: bool | None = None) -> Work:
-        """Threads share out the result as is cheapest, unless `by_rows` says how."""
+    def linear_gradients(
+        self, d_weight: Array, d_bias: Array, d_y: Array, x: Array, accumulate: tuple[bool, bool]
+    ) -> None:
+        if not accumulate[1]:
+            self.map(zero, d_bias)
+        self._multiply(d_weight, d_y.T, x, accumulate[0], a_sums=d_bias)
+
+    def _multiply(self, out: Array, a: Array, b: Any, accumulate: bool, a_sums: Array = None) -> None:
         transposed, panels = (b.transposed, b.panels) if isinstance(b, Packed) else (b.T, None)
-        height, width = out.shape
-        threads = self._threads_for(max(height, 8) * transposed.size // 16)
+        (height, width), threads = out.shape, self._threads_for(_product_work(len(out), transposed))
 
         def cost(down: int) -> float:
             """A thread's multiplying and packing. Its columns of a packed B stay in its own cache."""
-            own_rows, own_columns = (
-                -(-height // down),
-                round_up(-(-width // (threads // down)), machine.PANEL),
-            )
-            return own_rows * own_columns + 10 * (own_rows + own_columns)
+            rows, columns = ceil_div(height, down), round_up(ceil_div(width, threads // down), machine.PANEL)
+            return rows * columns + 10 * (rows + columns)
 
-        if by_rows is None:
-            down = min((down for down in range(1, threads + 1) if threads % down == 0), key=cost)
-        else:
-            down = threads if by_rows else 1
-        kernel = products.kernel(products.multiply, self.precision)
-        return Work.of(kernel, threads, out, a, transposed, panels, self._scratch, accumulate, down)
+        grids = [down for down in range(1, threads + 1) if threads % down == 0]
+        work = Work.of(
+            products.multiply,
+            threads,
+            c=out,
+            a=a,
+            b=transposed,
+            panels=panels,
+            a_sums=a_sums,
+            scratch=self._scratch,
+            accumulate=accumulate,
+            threads_down=threads if self._by_sequences else min(grids, key=cost),
+            number_format=self._format,
+        )
+        self.launch("matmul", work)
 
     def gather(self, out: Array, table: Array, ids: Array) -> None:
-        self._start("gather", row_kernels.gather, out.size, out, table, ids)
+        self._start("gather", row_kernels.gather, out.size, out=out, table=table, ids=ids)
 
     def scatter(self, table: Array, ids: Array, rows: Array, accumulate: bool = False) -> None:
-        self._start("scatter", row_kernels.scatter, rows.size, table, ids, rows, accumulate)
+        self._start(
+            "scatter", row_kernels.scatter, rows.size, table=table, ids=ids, rows=rows, accumulate=accumulate
+        )
 
     def softmax(self, job: Softmax) -> None:
-        assert job.gradient is None or job.gradient.ctypes.data == job.logits.ctypes.data
-        arguments = job.logprob, job.logits, job.bias, job.targets, job.class_range, job.weights
-        self._start("softmax", row_kernels.softmax, job.logits.size, *arguments)
+        arguments = dict(vars(job))
+        gradient = arguments.pop("gradient")
+        assert gradient is None or gradient.ctypes.data == job.logits.ctypes.data
+        self._start("softmax", softmax.softmax, job.logits.size, **arguments)
+
+    def target_logprobs(self, logprob: Array, x: Array, packed: Any, bias: Array, targets: Array) -> None:
+        panels_in_slab = min(max(CACHED_BYTES // 2 // packed.panels[0].nbytes, 4), 512 // machine.PANEL)
+        slab_columns = panels_in_slab * machine.PANEL
+        tops, masses = (self.zeros(ceil_div(bias.shape[1], slab_columns), len(x)) for _ in range(2))
+        self._start(
+            "matmul and softmax",
+            softmax.score_slabs,
+            _product_work(len(x), packed.transposed),
+            multiply=compiled(products.multiply, self._format),
+            target_scores=logprob,
+            tops=tops,
+            masses=masses,
+            x=x,
+            weight=packed.transposed,
+            panels=packed.panels,
+            bias=bias,
+            targets=targets,
+            slab_columns=slab_columns,
+            blocks=self.zeros(self.threads * BLOCK_ROWS, slab_columns),
+            scratch=self._scratch,
+        )
+        self._start("softmax", softmax.join_slabs, 16 * tops.size, logprob=logprob, tops=tops, masses=masses)
 
     def group_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
         order, inverse, places = (
             self.zeros(rows, 1, np.uint32) for rows in (len(classes), len(classes), count)
         )
-        self._start("sort", grouped.sort_rows, 1, order, inverse, classes, places)
+        self._start("sort", grouped.sort_rows, 1, order=order, inverse=inverse, keys=classes, places=places)
         return lambda rows: self.take(rows, order), lambda rows: self.take(rows, inverse)
 
     def grouped_logits(self, logits: Array, x: Array, weight: Array, class_range: Array) -> None:
@@ -146,9 +220,27 @@ class CpuBackend(Backend):
         self._by_groups(job.class_range, (WORDS, WHOLE, ROWS), d_weight, job.gradient.T, x)
         self._by_groups(job.class_range, (WHOLE, WORDS, ROWS), d_bias, ones, job.gradient)
 
+    def _by_groups(
+        self, class_range: Array, axes: tuple[int, int, int], out: Array, a: Array, b: Array
+    ) -> None:
+        """a @ b within each class. `axes` says what its height, width and depth run over."""
+        self._start(
+            "grouped matmul",
+            grouped.multiply_by_groups,
+            _product_work(len(out), b),
+            multiply=compiled(products.multiply, self._format),
+            c=out,
+            a=a,
+            b=b.T,
+            scratch=self._scratch,
+            class_range=class_range,
+            **dict(zip(("height_axis", "width_axis", "depth_axis"), axes, strict=True)),
+        )
+
     def time_loop(self, layer: Recurrence, step: Step, times: range) -> None:
         """Given enough sequences, each thread takes its own through the whole window, with no barrier."""
-        if layer.sequences < self.sequences_for_a_thread * self.threads:
+        cached = layer.weight.nbytes // self._format.PER_WORD <= CACHED_BYTES
+        if layer.sequences * (4 if cached else 1) < self.sequences_for_a_thread * self.threads:
             super().time_loop(layer, step, times)
             return
         self._by_sequences = True
@@ -159,25 +251,14 @@ class CpuBackend(Backend):
             self._by_sequences = False
         works = [launch.work for launch in steps.launches]
         table = np.array([(work.code, work.fields.ctypes.data) for work in works], np.int64)
-        self.launch("recurrence", replace(Work.of(chain, self.threads, table), alive=(table, *works)))
-
-    def _by_groups(
-        self, class_range: Array, axes: tuple[int, int, int], out: Array, a: Array, b: Array
-    ) -> None:
-        """a @ b within each class range. `axes` are height, width and depth. A sum over rows adds to out."""
-        whole = self._product(out, a, b, accumulate=axes[2] == ROWS, by_rows=axes[0] == WORDS)
-        copies = self.array(np.tile(whole.fields.ravel(), (whole.threads, 1)), np.int64)
-        work = Work.of(
-            grouped.multiply_by_groups, whole.threads, whole.code, whole.fields, copies, class_range, *axes
-        )
-        self.launch("grouped matmul", replace(work, alive=(work.alive, whole)))
-
-    def _kinds(self, inputs: Sequence[Array]) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
-        assert all(x.shape[1] == 1 or x.strides[1] == 4 for x in inputs)
-        return tuple(x.dtype == np.uint32 for x in inputs), tuple(x.shape[1] == 1 for x in inputs)
+        self.launch("recurrence", Work.of(chain, self.threads, alive=works, kernels=table))
 
     def _threads_for(self, work: int) -> int:
         return self.threads if self._by_sequences else max(1, min(self.threads, work // self.grain))
 
-    def _start(self, name: str, kernel: KernelFunction, work: int, *arguments: Array | int | None) -> None:
-        self.launch(name, Work.of(kernel, self._threads_for(work), *arguments))
+    def _start(self, name: str, kernel: Kernel, work: int, /, **arguments: Any) -> None:
+        self.launch(name, Work.of(kernel, self._threads_for(work), **arguments))
+
+
+def _product_work(rows: int, b: Array) -> int:
+    return max(rows, 8) * b.size // 16

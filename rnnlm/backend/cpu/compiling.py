@@ -1,62 +1,118 @@
-"""Turns Python functions into cached machine code that the runner can call."""
+"""Turns Python functions into LLVM IR, through Numba.
 
-import ctypes
+Left to itself, Numba optimises and assembles every helper on its own, again for each constant that it is
+given, and once more in each caller. Here it only types and translates, and `linking` optimises a kernel once.
+"""
+
 import functools
-import hashlib
-import importlib.util
-import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-import numba
+from llvmlite import binding, ir
 from numba import types
+from numba.core import compiler, typed_passes, untyped_passes
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_machinery import PassManager
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
+from numba.core.typing.templates import AbstractTemplate, infer, infer_global
+from numba.extending import lower_builtin
 
-from rnnlm.backend.cpu.machine import FEATURE_LIST, PANEL, WIDTH
-from rnnlm.files import cache_directory, source_digest, write_atomically
+from rnnlm.arithmetic import ceil_div, round_up
 
-# kernel(address of its arguments, this thread's number, the number of threads)
-KernelFunction = Callable[[int, int, int], None]
-
-helper = numba.njit(
-    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
-)
-routine = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _directory() -> Path:
-    # Numba does not notice edits to other files, and jobs on unlike processors may share a cache.
-    target = repr((FEATURE_LIST, WIDTH, PANEL, numba.config.CPU_NAME, numba.__version__, sys.version))
-    return cache_directory(
-        f"cpu/{source_digest('backend/cpu')}-{hashlib.sha256(target.encode()).hexdigest()[:8]}"
-    )
+class _Pipeline(compiler.CompilerBase):
+    """Without Numba's rewriting passes, a variable keeps one type, and there are no closures."""
+
+    def define_pipelines(self) -> list[PassManager]:
+        passes = PassManager("kernel")
+        for step in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            typed_passes.NopythonTypeInference,
+            typed_passes.IRLegalization,
+            typed_passes.AnnotateTypes,
+            typed_passes.NativeLowering,
+            typed_passes.NoPythonBackend,
+        ):
+            passes.add_pass(step)
+        passes.finalize()
+        return [passes]
+
+
+class Library(JITCodeLibrary):
+    """One function's IR as it was made, and the libraries that it calls."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(cpu_target.target_context.codegen(), name)
+
+    def _optimize_functions(self, module: Any) -> None:
+        pass
+
+    def finalize(self) -> None:
+        pass
+
+    def linked(self) -> Any:
+        """A module with all the code that this library needs."""
+        module, libraries = binding.parse_assembly(""), [self]
+        for library in libraries:
+            if isinstance(library, Library):
+                module.link_in(library._final_module, preserve=True)
+                called = dict.fromkeys(library._linking_libraries)
+                libraries += [x for x in called if x not in libraries and x is not rtsys.library]
+            else:
+                module.link_in(library._get_module_for_linking(), preserve=True)
+        return module
 
 
 @functools.cache
-def compiled(function: KernelFunction) -> Any:
-    """The result has the code's `address`, and `ctypes` to call it by."""
-    users_choice, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_directory())
-    try:
-        signature = types.void(types.int64, types.int64, types.int64)
-        return numba.cfunc(signature, cache=True, error_model="numpy", _nrt=False)(function)
-    finally:
-        numba.config.CACHE_DIR = users_choice
+def translate(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
+    flags.nrt, flags.error_model = False, "numpy"
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    library = Library(function.__name__)
+    return compiler.compile_extra(*contexts, function, argument_types, None, flags, {}, library, _Pipeline)
 
 
-@functools.cache
-def callable_without_gil(function: KernelFunction) -> KernelFunction:
-    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(compiled(function).address)
+def emit_call(
+    library: Library, builder: ir.IRBuilder, function: Callable[..., Any], kinds: Sequence[Any], values: Any
+) -> Any:
+    """Call a Python function from IR that belongs to `library`. `kinds` are the arguments' Numba types."""
+    callee, context = translate(function, tuple(kinds)), cpu_target.target_context
+    library.add_linking_library(callee.library)
+    declared = context.declare_function(builder.module, callee.fndesc)
+    return context.call_conv.call_function(builder, declared, callee.signature.return_type, kinds, values)[1]
 
 
-@functools.cache
-def from_source(source: str) -> KernelFunction:
-    """The function `kernel` of generated source. It goes through a file because Numba caches only those."""
-    name = "rnnlm_kernel_" + hashlib.sha256(source.encode()).hexdigest()[:20]
-    path = _directory() / f"{name}.py"
-    if not path.exists():
-        write_atomically(path, source.encode())
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.kernel
+def register(
+    function: Callable[..., Any], signature_for: Callable[..., Any], lower: Callable[..., Any]
+) -> None:
+    """Teach Numba a function: its signature for the given argument types, and how to emit a call."""
+
+    @infer
+    class Template(AbstractTemplate):
+        key = function
+
+        def generic(self, given: Sequence[Any], keywords: Any) -> Any:
+            return signature_for(*map(types.unliteral, given))
+
+    infer_global(function, types.Function(Template))
+    lower_builtin(function, types.VarArg(types.Any))(lower)
+
+
+def helper(function: Function) -> Function:
+    """Let kernels call a function, which is then inlined. Python can still call it too."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[Any]) -> Any:
+        return emit_call(context.active_code_library, builder, function, signature.args, values)
+
+    register(function, lambda *given: translate(function, given).signature, lower)
+    return function
+
+
+helper(ceil_div)
+helper(round_up)

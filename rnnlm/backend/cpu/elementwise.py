@@ -1,119 +1,153 @@
-"""Generates the Numba kernel of a formula: stored element by element, or summed along an axis.
+"""A formula over arrays: stored element by element, or summed along an axis.
 
-Arguments: the outputs, the inputs, rows, columns, and for Rows their ids and count.
+One kernel shares out the rows and columns, and calls the formula's own code for each stretch of a row. That
+code is written straight from the trace as LLVM IR, since a model has dozens of formulas to compile.
 """
 
 import functools
-import textwrap
+from dataclasses import dataclass
+from typing import Any
 
-from rnnlm.backend.cpu.compiling import KernelFunction, from_source
-from rnnlm.backend.formula import Formula, spell, trace
+from llvmlite import ir
+from numba.core import cgutils
+
+from rnnlm.backend.cpu import simd
+from rnnlm.backend.cpu.arguments import Matrix, at, share
+from rnnlm.backend.cpu.compiling import Library, emit_call
+from rnnlm.backend.cpu.linking import LONG, code_address
+from rnnlm.backend.cpu.machine import WIDTH
+from rnnlm.backend.cpu.simd import LINE, REALS, WHOLES, read_int32, real, store
+from rnnlm.backend.cpu.system import call_code
+from rnnlm.backend.formula import Formula, Kind, Statement, trace
 
 # With more arrays than this, the processor's own prefetching loses track of them.
 STREAMS = 16
 
-_HEAD = """\
-from rnnlm.backend.cpu.machine import WIDTH
-from rnnlm.backend.cpu.arguments import at, matrix, number, share
-from rnnlm.backend.cpu.simd import *
 
-
-def kernel(arguments, thread, threads):
-    {matrices}
-    rows, columns = number(arguments, {count}), number(arguments, {count} + 1)
-    {selection}
-"""
-
-# Threads share out rows where they can: slices of columns meet inside cache lines, which then bounce.
-_MAP = """\
+def apply_formula(
+    thread: int,
+    threads: int,
+    code: int,
+    operands: Matrix,
+    rows: int,
+    columns: int,
+    ids: Matrix,
+    count: Matrix,
+    by_columns: int,
+    cleared: Matrix,
+) -> None:
+    """`operands` has an address and a row stride for each. `ids` and `count` are those of Rows, if any."""
+    if count.address:
+        rows = read_int32(count.address)
     first_row, end_row, first, end = 0, rows, 0, columns
-    if rows < 2 * threads:
-        first, end = share(columns, 16, thread, threads)
+    if by_columns:
+        first, end = share(columns, LINE // 4, thread, threads)
     else:
         first_row, end_row = share(rows, 1, thread, threads)
+    for column in range(first, min(end, cleared.columns), WIDTH):
+        store(cleared.address + 4 * column, end - column, real(0.0))
+    own_id = coming_id = 0
+    lead = 2 if columns > 64 else 8  # rows between fetching one and using it
     for row in range(first_row, end_row):
-        {row}
-        count = WIDTH
-        for column in range(first, end - WIDTH + 1, WIDTH):
-            {element}
-            {stores}
-        if (end - first) % WIDTH:
-            column = end - (end - first) % WIDTH
-            count = end - column
-            {element}
-            {stores}
-"""
+        if ids.address:
+            own_id, coming_id = read_int32(at(ids, row, 0)), read_int32(at(ids, min(row + lead, rows - 1), 0))
+        call_code(code, (operands.address, row, own_id, coming_id, first, end))
 
-_SUM_ACROSS = """\
-    first_row, end_row = share(rows, 1, thread, threads)
-    for row in range(first_row, end_row):
-        {row}
-        sums = real(0.0)
-        for column in range(0, columns, WIDTH):
-            count = columns - column
-            {element}
-            terms = {result}
-            sums = sums + (terms if count >= WIDTH else where(positions() < whole(count), terms, real(0.0)))
-        write_float(p0, total(sums) + read_float(p0) if {accumulate} else total(sums))
-"""
 
-_SUM_DOWN = """\
-    first, end = share(columns, 16, thread, threads)
-    for column in range(first, first if {accumulate} else end, WIDTH):
-        store(m0.address + 4 * column, end - column, real(0.0))
-    for row in range(rows):
-        {row}
-        for column in range(first, end, WIDTH):
-            count = end - column
-            {element}
-            store(p0 + 4 * column, count, load(p0 + 4 * column, count) + {result})
-"""
+@dataclass(frozen=True)
+class Operand:
+    whole: bool  # uint32
+    broadcast: bool  # it has one column
+    indexed: bool  # Rows
 
 
 @functools.cache
-def formula_kernel(
+def formula_code(
     formula: Formula,
-    outputs: int,
-    integers: tuple[bool, ...],
-    broadcast: tuple[bool, ...],
-    indexed: tuple[bool, ...],
+    outputs: tuple[Operand, ...],
+    inputs: tuple[Operand, ...],
     axis: int | None = None,
     accumulate: bool = False,
-) -> KernelFunction:
-    """The tuples say of each output and input whether it is uint32, has one column, and is Rows."""
-    traced = trace(formula, integers[outputs:], integers[:outputs])
-    count = len(integers)
-    selection, row, element = "", [], []
-    if any(indexed):
-        selection = f"ids, rows = matrix(arguments, {count + 2}), read_int32(number(arguments, {count + 3}))"
-        row += ["own = read_int32(at(ids, row, 0))"]
-        row += ["coming = read_int32(at(ids, min(row + (2 if columns > 64 else 8), rows - 1), 0))"]
-    for k in range(count):
-        row.append(f"p{k} = m{k}.address + {'own' if indexed[k] else 'row'} * m{k}.row_stride")
-        if indexed[k]:
-            element.append(f"prefetch(m{k}.address + coming * m{k}.row_stride + 4 * column)")
-        elif count > STREAMS and not broadcast[k]:
-            element.append(f"prefetch(p{k} + m{k}.row_stride + 4 * column)")
-    for k in range(outputs, count):
-        if broadcast[k]:
-            row.append(f"x{k - outputs} = real(read_float(p{k}))")
-        else:
-            element.append(f"x{k - outputs} = load(p{k} + 4 * column, count)")
-    element += [f"{statement.name} = {spell(statement)}" for statement in traced.statements]
+) -> int:
+    """The address of the code that `apply_formula` calls. A sum along axis 0 always adds to its output."""
+    traced = trace(formula, tuple(x.whole for x in inputs), tuple(x.whole for x in outputs))
+    operands = outputs + inputs
 
-    def block(lines: list[str], depth: int) -> str:
-        return textwrap.indent("\n".join(lines), "    " * depth).lstrip()
+    def emit(
+        library: Library, builder: Any, table: Any, row: Any, own_id: Any, coming_id: Any, *ends: Any
+    ) -> None:
+        starts, upcoming = _row_addresses(builder, operands, table, row, own_id, coming_id)
+        sources = {f"x{k}": (x, starts[len(outputs) + k]) for k, x in enumerate(inputs)}
+        fixed = {
+            name: simd.real.emit(builder, simd.read_float.emit(builder, start))
+            for name, (x, start) in sources.items()
+            if x.broadcast
+        }
+        sums = cgutils.alloca_once_value(builder, REALS.llvm(None))
 
-    source = (_HEAD + {None: _MAP, 0: _SUM_DOWN, 1: _SUM_ACROSS}[axis]).format(
-        matrices=block([f"m{k} = matrix(arguments, {k})" for k in range(count)], 1),
-        count=count,
-        selection=selection,
-        row=block(row, 2),
-        element=block(element, 3),
-        stores=block(
-            [f"store(p{k} + 4 * column, count, {result})" for k, result in enumerate(traced.results)], 3
-        ),
-        result=traced.results[0],
-        accumulate=accumulate,
-    )
-    return from_source(source)
+        def emit_vector(column: Any, count: Any) -> None:
+            offset, values = builder.mul(column, LONG(4)), dict(fixed)
+            for name, (x, start) in sources.items():
+                if not x.broadcast:
+                    values[name] = simd.load.emit(builder, builder.add(start, offset), count)
+            for start in upcoming:
+                simd.prefetch.emit(builder, builder.add(start, offset))
+            for statement in traced.statements:
+                values[statement.name] = _emit_statement(library, builder, statement, values)
+            for start, name in zip(starts, traced.results, strict=False):
+                target, result = builder.add(start, offset), values[name]
+                if axis == 1:
+                    terms = builder.select(
+                        simd.first_elements(builder, count, WIDTH), result, REALS.llvm(None)
+                    )
+                    builder.store(builder.fadd(builder.load(sums), terms, flags=["contract"]), sums)
+                    continue
+                if axis == 0:
+                    result = builder.fadd(simd.load.emit(builder, target, count), result, flags=["contract"])
+                simd.store.emit(builder, target, count, result)
+
+        first, end = ends
+        left_over = builder.urem(builder.sub(end, first), LONG(WIDTH))
+        tail = builder.sub(end, left_over)
+        with cgutils.for_range_slice(builder, first, tail, LONG(WIDTH)) as (column, _):
+            emit_vector(column, LONG(WIDTH))
+        with builder.if_then(builder.icmp_signed("!=", left_over, LONG(0))):
+            emit_vector(tail, left_over)
+        if axis == 1:
+            total = simd.total.emit(builder, builder.load(sums))
+            if accumulate:
+                total = builder.fadd(total, simd.read_float.emit(builder, starts[0]))
+            simd.write_float.emit(builder, starts[0], total)
+
+    return code_address(repr((traced, outputs, inputs, axis, accumulate)), 6, emit)
+
+
+def _row_addresses(
+    builder: Any, operands: tuple[Operand, ...], table: Any, row: Any, own_id: Any, coming_id: Any
+) -> tuple[list[Any], list[Any]]:
+    """Where each operand's row starts, and the later rows that are worth fetching meanwhile."""
+    starts, upcoming = [], []
+    for index, operand in enumerate(operands):
+        address, stride = (
+            simd.read_int64.emit(builder, builder.add(table, LONG(16 * index + field))) for field in (0, 8)
+        )
+        starts.append(builder.add(address, builder.mul(own_id if operand.indexed else row, stride)))
+        if operand.indexed:
+            upcoming.append(builder.add(address, builder.mul(coming_id, stride)))
+        elif len(operands) > STREAMS and not operand.broadcast:
+            upcoming.append(builder.add(starts[-1], stride))
+    return starts, upcoming
+
+
+def _emit_statement(library: Library, builder: Any, statement: Statement, values: dict[str, Any]) -> Any:
+    _, operation, operands, kind = statement
+    if operation == "constant":
+        bits = ir.Constant(WHOLES.llvm, [operands[0]] * WIDTH)
+        return bits if kind is Kind.WHOLE else builder.bitcast(bits, REALS.llvm)
+    arguments = [values[name] for name in operands]
+    if operation in simd.OPERATORS:
+        return simd.emit_operator(builder, operation, *arguments)
+    function = getattr(simd, operation)
+    if hasattr(function, "emit"):
+        return function.emit(builder, *arguments)
+    return emit_call(library, builder, function, [REALS], arguments)

@@ -1,22 +1,34 @@
 """What this processor offers, and how much of it this job was given."""
 
 import os
+from collections.abc import Set
 
+from llvmlite import binding
 from numba.core import codegen, config
 
 from rnnlm.resources import core_limit
 
-# NUMBA_CPU_FEATURES overrides these, for Numba and for us alike.
+# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override these, for Numba and for us alike.
+NAME: str = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
 FEATURE_LIST: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _FEATURES = {feature[1:] for feature in FEATURE_LIST.split(",") if feature.startswith("+")}
 
-X86 = "sse2" in _FEATURES
-NATIVE_BFLOAT16 = "avx512bf16" in _FEATURES
-# AVX2 multiplies 16-bit integers at twice the rate of floats. Under AVX-512 the additions use up that gain.
-FAST_INT16 = "avx2" in _FEATURES and "avx512f" not in _FEATURES
+X86, AVX2 = binding.get_process_triple().startswith("x86"), "avx2" in _FEATURES
+NATIVE_BFLOAT16, VNNI = "avx512bf16" in _FEATURES, "avx512vnni" in _FEATURES
 WIDTH = 16 if "avx512f" in _FEATURES else 8 if "avx" in _FEATURES else 4  # floats in a register
 PANEL = WIDTH * (2 if X86 and WIDTH < 16 else 4)  # columns in a product's tile of sums
-FASTEST_PRECISION = "bfloat16" if NATIVE_BFLOAT16 else "int16" if FAST_INT16 else "float32"
+
+
+def fastest_precision(features: Set[str] = _FEATURES) -> str:
+    # Only AMD's processors have SSE4a. On Intel's, the bfloat16 instruction is no faster than float32's.
+    if {"avx512bf16", "sse4a"} <= features:
+        return "bfloat16"
+    # These multiply 16-bit integers at twice the rate of floats. Under AVX-512 without VNNI, the additions
+    # use up that gain.
+    if "avx512vnni" in features or ("avx2" in features and "avx512f" not in features):
+        return "int16"
+    return "float32"
+
 
 # More threads than this spend longer at the barrier between two time steps than they save.
 MOST_THREADS = 16

@@ -5,16 +5,19 @@ does its own part of a kernel, which keeps its data in its cache, and then any p
 so a thread that has lost its core to another job holds nobody up.
 """
 
-import atexit
+import ctypes
+import functools
 import os
 import threading
 import time
+import weakref
+from collections.abc import Callable
 
 import numpy as np
 
 from rnnlm.backend.cpu import system
-from rnnlm.backend.cpu.arguments import aligned_zeros, at, matrix
-from rnnlm.backend.cpu.compiling import callable_without_gil, helper, routine
+from rnnlm.backend.cpu.arguments import Kernel, Matrix, aligned_zeros, at, compiled
+from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.simd import LINE, read_int64, write_int64
 from rnnlm.backend.program import Program, Timings
 
@@ -49,11 +52,11 @@ def _spin(spins: int) -> int:
 @helper
 def _offer_to_do(row: int, part: int, parts: int) -> None:
     if not system.fetch_or(row + 8 * CLAIMED, 1 << part) & 1 << part:
-        system.call_kernel(read_int64(row + 8 * CODE), read_int64(row + 8 * ARGUMENTS), part, parts)
+        system.call_code(read_int64(row + 8 * CODE), (part, parts, read_int64(row + 8 * ARGUMENTS)))
         system.fetch_add(row + 8 * FINISHED, 1)
 
 
-@routine
+@helper
 def _walk(table: int, thread: int) -> None:
     mode = system.swap_float_mode(FLUSHING_DENORMALS)
     clock = _nanoseconds(table) if thread == 0 else 0
@@ -75,15 +78,14 @@ def _walk(table: int, thread: int) -> None:
     system.swap_float_mode(mode)
 
 
-def chain(arguments: int, thread: int, threads: int) -> None:
+def chain(thread: int, threads: int, kernels: Matrix) -> None:
     """Kernels whose parts each read only what the same part wrote, and so need no barriers between them."""
-    kernels = matrix(arguments, 0)
     for row in range(kernels.rows):
         code, own_arguments = read_int64(at(kernels, row, CODE)), read_int64(at(kernels, row, ARGUMENTS))
-        system.call_kernel(code, own_arguments, thread, threads)
+        system.call_code(code, (thread, threads, own_arguments))
 
 
-def _lead(crew: int, table: int, threads: int) -> None:
+def _lead(_: int, threads: int, crew: int, table: int) -> None:
     """Run a program, or pass on DISMISSED. A helper that has not joined by the end is not waited for."""
     for thread in range(1, threads):
         seat = crew + ROW_BYTES * thread
@@ -101,7 +103,7 @@ def _lead(crew: int, table: int, threads: int) -> None:
         write_int64(table + ROW_BYTES * (1 + index) + 8 * FINISHED, 0)
 
 
-def _follow(crew: int, thread: int, _: int) -> None:
+def _follow(thread: int, _: int, crew: int) -> None:
     """A helper's whole life. It lingers after a program, since the next often follows at once."""
     seat, spins = crew + ROW_BYTES * thread, 0
     while True:
@@ -110,10 +112,12 @@ def _follow(crew: int, thread: int, _: int) -> None:
             return
         if state > DISMISSED and system.compare_exchange(seat + 8 * STATE, state, BUSY) == state:
             _walk(state, thread)
-            system.exchange(seat + 8 * STATE, IDLE)
+            system.compare_exchange(seat + 8 * STATE, BUSY, IDLE)
             spins = 0
         elif spins < SPINS_BEFORE_RESTING:
             spins = _spin(spins)
+            if spins % SPINS_BEFORE_HELPING == 0:
+                system.sched_yield()  # the next program may be another back end's
         elif system.compare_exchange(seat + 8 * STATE, IDLE, ASLEEP) <= ASLEEP:
             system.read(read_int64(seat + 8 * BELL_IN), seat + 8 * BYTE, 1)
             spins = 0
@@ -124,42 +128,64 @@ def _new_table(rows: int) -> np.ndarray:
     return aligned_zeros(rows * ROW_BYTES // 8, np.int64).reshape(rows, -1)
 
 
-class _Crew:
-    """The process's helper threads, which serve one program at a time."""
+@functools.cache
+def _without_gil(kernel: Kernel) -> Callable[[int, int, int], None]:
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(compiled(kernel))
+
+
+class _Helpers:
+    """Threads beside the caller's, which serve one program at a time."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self.process, self.lock = os.getpid(), threading.Lock()
         self._seats = _new_table(MOST_PARTS)
-        self._address = self._seats.ctypes.data
-        self._helpers: list[threading.Thread] = []
+        self._arguments = np.array([self._seats.ctypes.data, 0], np.int64)  # the seats, and a program's table
+        self._address = self._arguments.ctypes.data
+        self._threads: list[threading.Thread] = []
 
     def run(self, table: int, threads: int) -> None:
-        with self._lock:
-            while (thread := len(self._helpers) + 1) < threads:
-                self._seats[thread, [BELL_IN, BELL_OUT]] = os.pipe()
-                follow = callable_without_gil(_follow)
-                self._helpers.append(
-                    threading.Thread(target=follow, args=(self._address, thread, 0), daemon=True)
-                )
-                self._helpers[-1].start()
-            callable_without_gil(_lead)(self._address, table, threads)
+        while (number := len(self._threads) + 1) < threads:
+            self._seats[number, [BELL_IN, BELL_OUT]] = os.pipe()
+            thread = threading.Thread(
+                target=_without_gil(_follow), args=(number, 0, self._address), daemon=True
+            )
+            thread.start()
+            self._threads.append(thread)
+        self._arguments[1] = table
+        _without_gil(_lead)(0, threads, self._address)
 
     def dismiss(self) -> None:
-        """At exit, before the code that they spin in is freed."""
-        if self._helpers:
-            self.run(DISMISSED, len(self._helpers) + 1)
-        for thread in self._helpers:
-            thread.join()
+        if self._threads and self.process == os.getpid():
+            with self.lock:
+                self.run(DISMISSED, len(self._threads) + 1)
+            for number, thread in enumerate(self._threads, 1):
+                thread.join()
+                for descriptor in self._seats[number, [BELL_IN, BELL_OUT]]:
+                    os.close(descriptor)
+            self._threads.clear()
 
 
-_crew = _Crew()
-atexit.register(_crew.dismiss)
-os.register_at_fork(after_in_child=_crew.__init__)  # type: ignore[misc]
+class Crew:
+    """A back end's threads. They start when first needed, and end with it."""
+
+    def __init__(self) -> None:
+        self._hire()
+
+    def _hire(self) -> None:
+        self._helpers = _Helpers()
+        weakref.finalize(self, self._helpers.dismiss)
+
+    def run(self, table: int, threads: int) -> None:
+        if self._helpers.process != os.getpid():  # threads do not survive a fork
+            self._hire()
+        with self._helpers.lock:
+            self._helpers.run(table, threads)
 
 
 class CompiledProgram(Program):
-    def __init__(self) -> None:
+    def __init__(self, crew: Crew) -> None:
         super().__init__()
+        self._crew = crew
         # By options: the table, its address, and the threads that it can use.
         self._tables: dict[tuple[str, ...], tuple[np.ndarray, int, int]] = {}
 
@@ -171,7 +197,7 @@ class CompiledProgram(Program):
             for row, work in zip(table[1:], works, strict=True):
                 row[[CODE, ARGUMENTS, PARTS]] = work.code, work.fields.ctypes.data, work.threads
             self._tables[options] = table, table.ctypes.data, max((work.threads for work in works), default=1)
-        _crew.run(*self._tables[options][1:])
+        self._crew.run(*self._tables[options][1:])
 
     def seconds(self) -> Timings:
         spent = super().seconds()

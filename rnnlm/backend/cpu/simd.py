@@ -10,16 +10,16 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
-from rnnlm.backend.cpu.compiling import helper
+from rnnlm.backend.cpu.compiling import helper, register
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
 
 Vec = Any
 LOG2_E = 1.4426950408889634
 ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest whole number in the low bits
 LINE = 64  # bytes in a cache line
-FLOAT, INT, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(1)
+FLOAT, INT, SHORT, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(1)
 
 
 class Vector(types.Type):
@@ -46,7 +46,7 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
         def name() -> None:
             raise NotImplementedError("only for compiled code")
 
-        def typer(*given: Any) -> Any:
+        def signature_for(*given: Any) -> Any:
             taken = [
                 actual if wanted is None else wanted for wanted, actual in zip(parameters, given, strict=True)
             ]
@@ -55,22 +55,40 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
         def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
             return emit(builder, *values) or context.get_dummy_value()
 
-        type_callable(name)(lambda context: _with_arity(typer, len(parameters)))
-        lower_builtin(name, types.VarArg(types.Any))(lower)
+        register(name, signature_for, lower)
         name.emit = emit  # type: ignore[attr-defined]
         return name
 
     return define
 
 
-def _with_arity(function: Callable[..., Any], count: int) -> Any:
-    """Numba binds a typer's arguments by name, so it needs a fixed signature."""
+def by_register(arity: int) -> Callable[[Callable[..., Any]], Any]:
+    """A primitive over vectors of any width, from what it does to one register of each.
+
+    Numba knows these vectors as floats, whatever their words hold.
+    """
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def emit_each(builder: Any, *vectors: Any) -> Any:
+            parts = [
+                emit(builder, *(shuffle(builder, x, x, range(start, start + WIDTH)) for x in vectors))
+                for start in range(0, vectors[0].type.count, WIDTH)
+            ]
+            while len(parts) > 1:
+                neighbours = zip(parts[::2], parts[1::2], strict=True)
+                parts = [shuffle(builder, x, y, range(2 * x.type.count)) for x, y in neighbours]
+            return builder.bitcast(parts[0], vectors[0].type)
+
+        return primitive(None, *[None] * arity)(emit_each)
+
+    return define
+
+
+def recast(builder: Any, element: ir.Type, *registers: Any) -> list[Any]:
+    """The registers as vectors of int32s, or of twice as many 16-bit numbers."""
     return [
-        lambda: function(),
-        lambda a: function(a),
-        lambda a, b: function(a, b),
-        lambda a, b, c: function(a, b, c),
-    ][count]
+        builder.bitcast(x, ir.VectorType(element, WIDTH if element == INT else 2 * WIDTH)) for x in registers
+    ]
 
 
 def call(builder: Any, name: str, result: ir.Type, *values: Any) -> Any:
@@ -95,40 +113,45 @@ def _suffix(vector: Any) -> str:
     return f"v{vector.count}f32"
 
 
-def _define_operator(function: Any, on_reals: str | None, on_wholes: str | None) -> None:
-    comparing = function in (operator.gt, operator.ge, operator.lt, operator.eq)
+# By sign: Python's function, and LLVM's instruction for reals and for whole numbers, unless it compares.
+OPERATORS: dict[str, tuple[Any, ...]] = {
+    "+": (operator.add, "fadd", "add"),
+    "-": (operator.sub, "fsub", "sub"),
+    "*": (operator.mul, "fmul", "mul"),
+    "/": (operator.truediv, "fdiv", None),
+    "^": (operator.xor, None, "xor"),
+    "&": (operator.and_, None, "and_"),
+    ">>": (operator.rshift, None, "lshr"),
+    "<<": (operator.lshift, None, "shl"),
+    ">": (operator.gt,),
+    ">=": (operator.ge,),
+    "<": (operator.lt,),
+    "==": (operator.eq,),
+}
+
+
+def emit_operator(builder: Any, sign: str, a: Any, b: Any) -> Any:
+    instructions, whole = OPERATORS[sign][1:], a.type.element == INT
+    if not instructions:
+        return (builder.icmp_unsigned if whole else builder.fcmp_ordered)(sign, a, b)
+    # Products may fuse with sums, but nothing is reordered.
+    return getattr(builder, instructions[whole])(a, b, flags=[] if whole else ["contract"])
+
+
+def _define_operator(sign: str) -> None:
+    function, *instructions = OPERATORS[sign]
 
     def typer(a: Any, b: Any) -> Any:
-        return (FLAGS if comparing else a) if isinstance(a, Vector) and a == b else None
-
-    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        whole = signature.args[0] == WHOLES
-        if comparing:
-            return (builder.icmp_unsigned if whole else builder.fcmp_ordered)(on_reals, *values)
-        if whole:
-            return getattr(builder, str(on_wholes))(*values)
-        # Products may fuse with sums, but nothing is reordered.
-        return getattr(builder, str(on_reals))(*values, flags=["contract"])
+        return (a if instructions else FLAGS) if isinstance(a, Vector) and a == b else None
 
     type_callable(function)(lambda context: typer)
-    lower_builtin(function, Vector, Vector)(lower)
+    lower_builtin(function, Vector, Vector)(
+        lambda _, builder, __, values: emit_operator(builder, sign, *values)
+    )
 
 
-for _operator in (
-    (operator.add, "fadd", "add"),
-    (operator.sub, "fsub", "sub"),
-    (operator.mul, "fmul", "mul"),
-    (operator.truediv, "fdiv", None),
-    (operator.xor, None, "xor"),
-    (operator.and_, None, "and_"),
-    (operator.rshift, None, "lshr"),
-    (operator.lshift, None, "shl"),
-    (operator.gt, ">", None),
-    (operator.ge, ">=", None),
-    (operator.lt, "<", None),
-    (operator.eq, "==", None),
-):
-    _define_operator(*_operator)
+for _sign in OPERATORS:
+    _define_operator(_sign)
 
 real = primitive(REALS, types.float32)(lambda builder, x: splat(builder, x, WIDTH))
 whole = primitive(WHOLES, types.uint32)(lambda builder, x: splat(builder, x, WIDTH))
@@ -169,7 +192,7 @@ read_int32, write_int32 = _scalar_access(types.int32, INT)
 read_int64, write_int64 = _scalar_access(types.int64, ir.IntType(64))
 
 
-def _first(builder: Any, count: Any, width: int) -> Any:
+def first_elements(builder: Any, count: Any, width: int) -> Any:
     order = ir.Constant(ir.VectorType(INT, width), list(range(width)))
     return builder.icmp_signed("<", order, splat(builder, builder.trunc(count, INT), width))
 
@@ -184,7 +207,7 @@ def load_like(builder: Any, address: Any, count: Any, example: Any) -> Any:
         with full:
             builder.store(builder.load(source, align=4), result)
         with partial:
-            arguments = source, INT(4), _first(builder, count, kind.count), ir.Constant(kind, None)
+            arguments = source, INT(4), first_elements(builder, count, kind.count), ir.Constant(kind, None)
             builder.store(call(builder, f"llvm.masked.load.{_suffix(kind)}.p0", kind, *arguments), result)
     return builder.load(result)
 
@@ -204,7 +227,7 @@ def store(builder: Any, address: Any, count: Any, value: Any) -> None:
         with full:
             builder.store(value, target, align=4)
         with partial:
-            mask = _first(builder, count, kind.count)
+            mask = first_elements(builder, count, kind.count)
             call(builder, f"llvm.masked.store.{_suffix(kind)}.p0", ir.VoidType(), value, target, INT(4), mask)
 
 
@@ -230,39 +253,37 @@ def total(builder: Any, x: Any) -> Any:
 
 @primitive(types.float32, REALS)
 def largest(builder: Any, x: Any) -> Any:
-    return call(builder, f"llvm.vector.reduce.fmax.{_suffix(x.type)}", FLOAT, x)
+    while (half := x.type.count // 2) > 0:
+        low, high = shuffle(builder, x, x, range(half)), shuffle(builder, x, x, range(half, 2 * half))
+        x = builder.select(builder.fcmp_ordered(">", low, high), low, high)
+    return builder.extract_element(x, INT(0))
 
 
 @primitive(None, ADDRESS, None)
 def spread_like(builder: Any, address: Any, example: Any) -> Any:
-    """The word at the address, in every lane."""
+    """The word at the address, in every element."""
     return splat(builder, builder.load(pointer(builder, address, FLOAT)), example.type.count)
 
 
-@intrinsic
-def transpose_square(typing: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
+@primitive(types.void, ADDRESS, COUNT, ADDRESS, COUNT)
+def transpose_square(builder: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> None:
     """Copy WIDTH rows of WIDTH words to as many columns. Pitches are in bytes."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> None:
-        def row(address: Any, pitch: Any, index: int) -> Any:
-            return pointer(builder, builder.add(address, builder.mul(pitch, pitch.type(index))), REALS.llvm)
+    def row(address: Any, pitch: Any, index: int) -> Any:
+        return pointer(builder, builder.add(address, builder.mul(pitch, pitch.type(index))), REALS.llvm)
 
-        rows = [builder.load(row(values[0], values[1], i), align=4) for i in range(WIDTH)]
-        span = WIDTH // 2
-        while span:
-            # Swap the off-diagonal blocks of this size, in every square twice as large.
-            low = [j if not j & span else WIDTH + j - span for j in range(WIDTH)]
-            for i in (i for i in range(WIDTH) if not i & span):
-                pair = rows[i], rows[i + span]
-                rows[i], rows[i + span] = (
-                    shuffle(builder, *pair, low),
-                    shuffle(builder, *pair, [j + span for j in low]),
-                )
-            span //= 2
-        for i, value in enumerate(rows):
-            builder.store(value, row(values[2], values[3], i), align=4)
-
-    return types.void(ADDRESS, COUNT, ADDRESS, COUNT), lower
+    rows = [builder.load(row(source, source_pitch, i), align=4) for i in range(WIDTH)]
+    span = WIDTH // 2
+    while span:
+        # Swap the off-diagonal blocks of this size, in every square twice as large.
+        low = [j if not j & span else WIDTH + j - span for j in range(WIDTH)]
+        high = [j + span for j in low]
+        for i in (i for i in range(WIDTH) if not i & span):
+            both = rows[i], rows[i + span]
+            rows[i], rows[i + span] = shuffle(builder, *both, low), shuffle(builder, *both, high)
+        span //= 2
+    for i, value in enumerate(rows):
+        builder.store(value, row(target, target_pitch, i), align=4)
 
 
 @helper

@@ -5,12 +5,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from rnnlm.backend.cpu.linking import LONG
 from rnnlm.backend.cpu.machine import X86
 from rnnlm.backend.cpu.simd import ADDRESS, INT, call, pointer, primitive
-
-LONG = ir.IntType(64)
 
 sched_yield = types.ExternalFunction("sched_yield", types.int32())
 clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, ADDRESS))
@@ -18,12 +16,22 @@ read = types.ExternalFunction("read", types.int64(types.int32, ADDRESS, types.in
 write = types.ExternalFunction("write", types.int64(types.int32, ADDRESS, types.int64))
 
 
-@intrinsic
-def call_kernel(typing: Any, code: Any, arguments: Any, thread: Any, threads: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.call(pointer(builder, values[0], ir.FunctionType(ir.VoidType(), [LONG] * 3)), values[1:])
+def _call(builder: Any, code: Any, *values: Any) -> None:
+    builder.call(pointer(builder, code, ir.FunctionType(ir.VoidType(), [LONG] * len(values))), values)
 
-    return types.void(*[types.int64] * 4), lower
+
+@primitive(types.void, ADDRESS, None)
+def call_code(builder: Any, code: Any, arguments: Any) -> None:
+    """Call a C function with a tuple of int64s."""
+    _call(builder, code, *cgutils.unpack_tuple(builder, arguments))
+
+
+@primitive(types.void, ADDRESS, types.int64, types.int64, None)
+def call_kernel(builder: Any, code: Any, thread: Any, threads: Any, arguments: Any) -> None:
+    """Call a compiled kernel with a tuple of its other arguments, which are Matrices and int64s."""
+    _call(
+        builder, code, thread, threads, builder.ptrtoint(cgutils.alloca_once_value(builder, arguments), LONG)
+    )
 
 
 def _atomic(operation: str) -> Any:

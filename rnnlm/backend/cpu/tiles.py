@@ -1,189 +1,155 @@
 """The innermost loops of a product: a tile of sums, held in registers while the depth goes by."""
 
+from types import ModuleType
 from typing import NamedTuple
 
 from rnnlm.backend.cpu.arguments import Matrix
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import PANEL
-from rnnlm.backend.cpu.packing import BFLOAT16, INT16, OWN_TERM, UNIT
-from rnnlm.backend.cpu.pairs import add_bfloat16_products, add_int16_products, add_int16s, difference_as_float
-from rnnlm.backend.cpu.simd import (
-    LINE,
-    Vec,
-    load_like,
-    prefetch,
-    spread_like,
-    store,
-    zero_half_panel,
-    zero_panel,
-)
+from rnnlm.backend.cpu.simd import LINE, Vec, load_like, prefetch, store, zero_half_panel, zero_panel
 
 UNROLLED = 4  # words; on a core shared with another thread, loop instructions take time too
 
 
-class Job(NamedTuple):
-    """A tile's operands, and memory to fetch meanwhile: `pace` bytes of it for each word."""
+class Tile(NamedTuple):
+    """c (+)= some rows of A times a panel of B."""
 
     c: Matrix
     a: int
-    pitch: int
+    a_pitch: int
     b: int
     words: int
-    ahead: int
-    pace: int
     accumulate: bool
+    next_b: int  # this tile's share of the next panel, to fetch meanwhile
+    next_b_pace: int  # the bytes of it for each word
+
+
+class Cursor(NamedTuple):
+    """A walk through a block of memory, a cache line at a time, to fetch it before it is needed."""
+
+    row: int
+    offset: int
+    row_bytes: int
+    row_stride: int
+    rows_left: int
 
 
 @helper
-def tile_rows(kind: int) -> int:
-    """The most rows that leave enough registers for the operands."""
-    return 4 if kind == INT16 else 6
+def cursor_over(m: Matrix) -> Cursor:
+    if m.column_stride == 4:
+        return Cursor(m.address, 0, 4 * m.columns, m.row_stride, m.rows if m.columns > 0 else 0)
+    return Cursor(m.address, 0, 4 * m.rows, m.column_stride, m.columns)
 
 
 @helper
-def _add(sums: Vec, a: int, b: Vec, kind: int) -> Vec:
-    factor = spread_like(a, b)
-    return add_bfloat16_products(sums, factor, b) if kind == BFLOAT16 else sums + factor * b
+def _fetch_next(cursor: Cursor) -> Cursor:
+    row, offset, row_bytes, row_stride, rows_left = cursor
+    if rows_left > 0:
+        prefetch(row + offset)
+        offset += LINE
+        if offset >= row_bytes:
+            row, offset, rows_left = row + row_stride, 0, rows_left - 1
+    return Cursor(row, offset, row_bytes, row_stride, rows_left)
 
 
 @helper
-def _finish(target: int, columns: int, sums: Vec, accumulate: bool) -> None:
-    store(target, columns, sums + load_like(target, columns, sums) if accumulate else sums)
+def _add_step(sums: Vec, tile: Tile, word: int, number_format: ModuleType) -> Vec:
+    a, pitch, b = tile.a + 4 * word, tile.a_pitch, tile.b + 4 * PANEL * word
+    return (
+        number_format.add_products(sums[0], a, b),
+        number_format.add_products(sums[1], a + pitch, b),
+        number_format.add_products(sums[2], a + 2 * pitch, b),
+        number_format.add_products(sums[3], a + 3 * pitch, b),
+        number_format.add_products(sums[4], a + 4 * pitch, b),
+        number_format.add_products(sums[5], a + 5 * pitch, b),
+    )
 
 
 @helper
-def _fetch_result(c: Matrix, rows: int) -> None:
+def _sum_rows(zeros: Vec, tile: Tile, upcoming: Cursor, number_format: ModuleType) -> tuple[Vec, Cursor]:
+    """Six rows of sums. Once this is inlined, those that the caller leaves unused cost nothing."""
+    sums, unrolled_end = (zeros, zeros, zeros, zeros, zeros, zeros), tile.words - tile.words % UNROLLED
+    for word in range(0, unrolled_end, UNROLLED):
+        if number_format.FETCHES_AHEAD:
+            upcoming = _fetch_next(upcoming)
+        next_b = tile.next_b + tile.next_b_pace * word
+        prefetch(next_b)
+        if 4 * PANEL > LINE:
+            prefetch(next_b + tile.next_b_pace)
+            prefetch(next_b + 2 * tile.next_b_pace)
+            prefetch(next_b + 3 * tile.next_b_pace)
+        sums = _add_step(sums, tile, word, number_format)
+        if number_format.STEP == 1:
+            sums = _add_step(sums, tile, word + 1, number_format)
+        sums = _add_step(sums, tile, word + 2, number_format)
+        if number_format.STEP == 1:
+            sums = _add_step(sums, tile, word + 3, number_format)
+    for word in range(unrolled_end, tile.words, number_format.STEP):
+        sums = _add_step(sums, tile, word, number_format)
+    return sums, upcoming
+
+
+@helper
+def _store(target: int, columns: int, products: Vec, accumulate: bool) -> None:
+    store(target, columns, products + load_like(target, columns, products) if accumulate else products)
+
+
+@helper
+def _store_row(row: int, rows: int, sums: Vec, tile: Tile, number_format: ModuleType) -> None:
+    if row < rows:
+        products = number_format.finish(sums, tile.a + row * tile.a_pitch, tile.b)
+        _store(tile.c.address + row * tile.c.row_stride, tile.c.columns, products, tile.accumulate)
+
+
+@helper
+def _sized_tile(rows: int, zeros: Vec, tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cursor:
+    sums, upcoming = _sum_rows(zeros, tile, upcoming, number_format)
+    _store_row(0, rows, sums[0], tile, number_format)
+    _store_row(1, rows, sums[1], tile, number_format)
+    _store_row(2, rows, sums[2], tile, number_format)
+    _store_row(3, rows, sums[3], tile, number_format)
+    _store_row(4, rows, sums[4], tile, number_format)
+    _store_row(5, rows, sums[5], tile, number_format)
+    return upcoming
+
+
+@helper
+def multiply_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cursor:
+    """Each size has a loop of its own. Returns how far it got with fetching `upcoming`."""
+    rows, most = tile.c.rows, number_format.TILE_ROWS
     for row in range(rows):
         for line in range(0, 4 * PANEL, LINE):
-            prefetch(c.address + row * c.row_stride + line)
+            prefetch(tile.c.address + row * tile.c.row_stride + line)
+    if 2 * tile.c.columns <= PANEL and rows == most:
+        return _sized_tile(most, zero_half_panel(), tile, upcoming, number_format)
+    if 2 * tile.c.columns <= PANEL and rows == 5 and most > 5:
+        return _sized_tile(5, zero_half_panel(), tile, upcoming, number_format)
+    if rows == 6 and most > 5:
+        return _sized_tile(6, zero_panel(), tile, upcoming, number_format)
+    if rows == 5 and most > 4:
+        return _sized_tile(5, zero_panel(), tile, upcoming, number_format)
+    if rows == 4:
+        return _sized_tile(4, zero_panel(), tile, upcoming, number_format)
+    if rows == 3:
+        return _sized_tile(3, zero_panel(), tile, upcoming, number_format)
+    if rows == 2:
+        return _sized_tile(2, zero_panel(), tile, upcoming, number_format)
+    return _sized_tile(1, zero_panel(), tile, upcoming, number_format)
 
 
 @helper
-def _add_word(sums: Vec, a: int, pitch: int, b: int, kind: int) -> Vec:
-    s0, s1, s2, s3, s4, s5 = sums
-    panel = load_like(b, PANEL, s0)
-    return (
-        _add(s0, a, panel, kind),
-        _add(s1, a + pitch, panel, kind),
-        _add(s2, a + 2 * pitch, panel, kind),
-        _add(s3, a + 3 * pitch, panel, kind),
-        _add(s4, a + 4 * pitch, panel, kind),
-        _add(s5, a + 5 * pitch, panel, kind),
-    )
-
-
-@helper
-def _tile(rows: int, zeros: Vec, job: Job, kind: int) -> None:
-    """`rows` is a constant once this is inlined, so the sums that it leaves unused cost nothing."""
-    c, a, pitch, b, words, ahead, pace, accumulate = job
-    sums = zeros, zeros, zeros, zeros, zeros, zeros
-    _fetch_result(c, rows)
-    for first in range(0, words - UNROLLED + 1, UNROLLED):
-        for word in range(UNROLLED):
-            if word * PANEL % (UNROLLED * LINE // 4) == 0:  # once for every few lines of B
-                prefetch(ahead + pace * (first + word))
-            sums = _add_word(sums, a + 4 * (first + word), pitch, b + 4 * PANEL * (first + word), kind)
-    for word in range(words - words % UNROLLED, words):
-        sums = _add_word(sums, a + 4 * word, pitch, b + 4 * PANEL * word, kind)
-    s0, s1, s2, s3, s4, s5 = sums
-    _finish(c.address, c.columns, s0, accumulate)
-    if rows > 1:
-        _finish(c.address + c.row_stride, c.columns, s1, accumulate)
-    if rows > 2:
-        _finish(c.address + 2 * c.row_stride, c.columns, s2, accumulate)
-    if rows > 3:
-        _finish(c.address + 3 * c.row_stride, c.columns, s3, accumulate)
-    if rows > 4:
-        _finish(c.address + 4 * c.row_stride, c.columns, s4, accumulate)
-    if rows > 5:
-        _finish(c.address + 5 * c.row_stride, c.columns, s5, accumulate)
-
-
-@helper
-def wide_tile(c: Matrix, a: int, b: int, panel_pitch: int, words: int, accumulate: bool, kind: int) -> None:
+def multiply_row(
+    c: Matrix, a: int, b: int, panel_stride: int, words: int, accumulate: bool, number_format: ModuleType
+) -> None:
     """One row by four panels: a single panel's sums would wait on each other."""
+    b1, b2, b3 = b + panel_stride, b + 2 * panel_stride, b + 3 * panel_stride
     s0 = s1 = s2 = s3 = zero_panel()
-    for word in range(words):
-        place = b + 4 * PANEL * word
-        s0 = _add(s0, a + 4 * word, load_like(place, PANEL, s0), kind)
-        s1 = _add(s1, a + 4 * word, load_like(place + panel_pitch, PANEL, s0), kind)
-        s2 = _add(s2, a + 4 * word, load_like(place + 2 * panel_pitch, PANEL, s0), kind)
-        s3 = _add(s3, a + 4 * word, load_like(place + 3 * panel_pitch, PANEL, s0), kind)
-    _finish(c.address, PANEL, s0, accumulate)
-    _finish(c.address + 4 * PANEL, PANEL, s1, accumulate)
-    _finish(c.address + 8 * PANEL, PANEL, s2, accumulate)
-    _finish(c.address + 12 * PANEL, c.columns - 3 * PANEL, s3, accumulate)
-
-
-@helper
-def _add_crossed(sums: Vec, a: int, b0: Vec, b1: Vec) -> Vec:
-    """Winograd's inner product: (a0 + b1)(a1 + b0) is a0 b0 + a1 b1, plus a0 a1 and b0 b1.
-
-    That halves the multiplications, and integers lose nothing by it. The last two terms are each run's own.
-    """
-    return add_int16_products(
-        sums, add_int16s(spread_like(a, b1), b1), add_int16s(spread_like(a + 4, b0), b0)
-    )
-
-
-@helper
-def _finish_int16(job: Job, row: int, sums: Vec) -> None:
-    a, b = job.a + row * job.pitch, job.b
-    own_a, own_b = spread_like(a + 4 * OWN_TERM, sums), load_like(b + 4 * PANEL * OWN_TERM, PANEL, sums)
-    products = difference_as_float(sums, own_a, own_b) * load_like(b + 4 * PANEL * UNIT, PANEL, sums)
-    target = job.c.address + row * job.c.row_stride
-    _finish(target, job.c.columns, products * spread_like(a + 4 * UNIT, sums), job.accumulate)
-
-
-@helper
-def _int16_tile(rows: int, zeros: Vec, job: Job) -> None:
-    c, a, pitch, b, words, ahead, pace, _ = job
-    s0 = s1 = s2 = s3 = zeros
-    _fetch_result(c, rows)
-    # Packing pads the depth with zeros, to whole vectors.
-    for first in range(0, words, UNROLLED):
-        prefetch(ahead + pace * first)
-        for offset in range(0, UNROLLED, 2):
-            left, right = a + 4 * (first + offset), b + 4 * PANEL * (first + offset)
-            b0, b1 = load_like(right, PANEL, zeros), load_like(right + 4 * PANEL, PANEL, zeros)
-            s0 = _add_crossed(s0, left, b0, b1)
-            s1 = _add_crossed(s1, left + pitch, b0, b1)
-            s2 = _add_crossed(s2, left + 2 * pitch, b0, b1)
-            s3 = _add_crossed(s3, left + 3 * pitch, b0, b1)
-    _finish_int16(job, 0, s0)
-    if rows > 1:
-        _finish_int16(job, 1, s1)
-    if rows > 2:
-        _finish_int16(job, 2, s2)
-    if rows > 3:
-        _finish_int16(job, 3, s3)
-
-
-@helper
-def _sized_tile(rows: int, zeros: Vec, job: Job, kind: int) -> None:
-    if kind == INT16:
-        _int16_tile(rows, zeros, job)
-    else:
-        _tile(rows, zeros, job, kind)
-
-
-@helper
-def any_tile(job: Job, kind: int) -> None:
-    """Each size has a loop of its own."""
-    rows, most = job.c.rows, tile_rows(kind)
-    if 2 * job.c.columns <= PANEL and rows == most:
-        _sized_tile(most, zero_half_panel(), job, kind)
-    elif 2 * job.c.columns <= PANEL and rows == 5 and most > 5:
-        _sized_tile(5, zero_half_panel(), job, kind)
-    elif rows == most:
-        _sized_tile(most, zero_panel(), job, kind)
-    elif rows == 5 and most > 5:
-        _sized_tile(5, zero_panel(), job, kind)
-    elif rows == 4 and most > 4:
-        _sized_tile(4, zero_panel(), job, kind)
-    elif rows == 3:
-        _sized_tile(3, zero_panel(), job, kind)
-    elif rows == 2:
-        _sized_tile(2, zero_panel(), job, kind)
-    else:
-        _sized_tile(1, zero_panel(), job, kind)
+    for word in range(0, words, number_format.STEP):
+        s0 = number_format.add_products(s0, a + 4 * word, b + 4 * PANEL * word)
+        s1 = number_format.add_products(s1, a + 4 * word, b1 + 4 * PANEL * word)
+        s2 = number_format.add_products(s2, a + 4 * word, b2 + 4 * PANEL * word)
+        s3 = number_format.add_products(s3, a + 4 * word, b3 + 4 * PANEL * word)
+    _store(c.address, PANEL, number_format.finish(s0, a, b), accumulate)
+    _store(c.address + 4 * PANEL, PANEL, number_format.finish(s1, a, b1), accumulate)
+    _store(c.address + 8 * PANEL, PANEL, number_format.finish(s2, a, b2), accumulate)
+    _store(c.address + 12 * PANEL, c.columns - 3 * PANEL, number_format.finish(s3, a, b3), accumulate)

@@ -1,15 +1,14 @@
 """The tuned GPU back end: each operation is one launch of a kernel in kernels/, or of cuBLAS."""
 
 import functools
-import hashlib
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rnnlm.arithmetic import ceil_div, round_up
+from rnnlm.backend import cache
 from rnnlm.backend.cuda import nccl, source
 from rnnlm.backend.cuda.cublas import Factor, Gemm
 from rnnlm.backend.cuda.driver import WORKSPACE_BYTES, Driver
@@ -22,7 +21,7 @@ from rnnlm.backend.plain import Backend, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
 from rnnlm.backend.recurrence import FusedRecurrence, Recurrence
 from rnnlm.errors import RnnlmError
-from rnnlm.files import cache_directory, source_digest
+from rnnlm.files import source_digest
 
 
 def _bits(flags: Sequence[bool]) -> str:
@@ -78,9 +77,9 @@ class CudaBackend(Backend):
         return TimedProgram(self.driver) if self.profile else GraphProgram(self.driver)
 
     def verify(self, subject: object, compute: Callable[[Backend], Mapping[str, np.ndarray]]) -> None:
-        passed = self.remembered("verified", subject)
-        if passed.exists():
+        if cache.recall("verified", self.cache_key(subject)) is not None:
             return
+        cache.announce_compiling("GPU")
         tuned, plain = compute(self), compute(Backend(self.precision, self.xp))
         tolerance = 3e-2 if self.precision == "bfloat16" else 2e-3
         for name, expected in plain.items():
@@ -90,7 +89,7 @@ class CudaBackend(Backend):
                     f"the tuned kernels disagree with plain CuPy on {self.description}: {name} is off by "
                     f"{error:.2g} of its size. Use another precision or device, and report this"
                 )
-        passed.touch()
+        cache.remember("verified", self.cache_key(subject), b"")
 
     def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
         outputs = as_list(outputs)
@@ -198,11 +197,10 @@ class CudaBackend(Backend):
         card = self.driver.multiprocessors, self.driver.capability >= 90
         return shortlist(plans(layer.units, layer.cell.gates, layer.sequences, backward, *card))
 
-    def remembered(self, kind: str, subject: object) -> Path:
-        """Where to keep something learnt about this code on this card."""
+    def cache_key(self, subject: object) -> str:
+        """For something learnt about this code on this card."""
         code = source_digest("backend", "model", "training")
-        key = repr((self.driver.fingerprint, code, self.precision, subject))
-        return cache_directory(kind) / hashlib.sha256(key.encode()).hexdigest()
+        return repr((self.driver.fingerprint, code, self.precision, subject))
 
     def _width(self, operands: Sequence[Array], elements: int) -> int:
         arrays = unwrap_rows(operands)[0]

@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from rnnlm.arithmetic import ceil_div
-from rnnlm.backend import recurrence
+from rnnlm.backend import cache, recurrence
 from rnnlm.backend.cuda import source
 from rnnlm.backend.cuda.plans import Plan
 from rnnlm.backend.program import Array
-from rnnlm.files import write_atomically
 
 if TYPE_CHECKING:
     from rnnlm.backend.cuda.backend import CudaBackend
@@ -62,10 +60,10 @@ class Persistent:
     def _choose(self, plans: Sequence[Plan]) -> Plan | None:
         if len(plans) < 2:
             return next(filter(self._fits, plans), None)
-        memory = self.backend.remembered("plans", (self.formula, plans))
-        with suppress(OSError, ValueError, IndexError):
-            if self._fits(plan := plans[int(memory.read_text())]):
-                return plan
+        key = self.backend.cache_key((self.formula, plans))
+        if (index := cache.recall("plans", key)) and self._fits(plan := plans[int(index)]):
+            return plan
+        cache.announce_compiling("GPU")
         with ThreadPoolExecutor(8) as compilers:
             fitting = [
                 plan for plan, fits in zip(plans, compilers.map(self._fits, plans), strict=True) if fits
@@ -73,7 +71,7 @@ class Persistent:
         if not fitting:
             return None
         fastest = min(fitting, key=self._seconds)
-        write_atomically(memory, str(plans.index(fastest)).encode())
+        cache.remember("plans", key, str(plans.index(fastest)).encode())
         return fastest
 
     def _fits(self, plan: Plan) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnlm.backend.formula import Formula, spell, trace
+from rnnlm.backend.formula import Formula, Kind, Statement, trace
 
 KERNELS = Path(__file__).with_name("kernels")
 BFLOAT16 = np.uint16  # how its arrays are typed on the host
@@ -29,12 +29,21 @@ def read(file: str) -> str:
     return (KERNELS / file).read_text(encoding="utf-8")
 
 
+def _spell(statement: Statement) -> str:
+    _, operation, operands, kind = statement
+    if operation == "constant":
+        return f"{operands[0]}u" if kind is Kind.WHOLE else f"as_real({operands[0]}u)"
+    if operation.isidentifier():
+        return f"{operation}({', '.join(operands)})"
+    return f" {operation} ".join(operands)
+
+
 def formula_source(
     formula: Formula, whole_inputs: tuple[bool, ...], whole_outputs: tuple[bool, ...] = ()
 ) -> str:
     traced = trace(formula, whole_inputs, whole_outputs)
     lines = [f"const float x{i} = x[{i}];" for i in range(len(whole_inputs))]
-    lines += [f"const auto {statement.name} = {spell(statement)};" for statement in traced.statements]
+    lines += [f"const auto {statement.name} = {_spell(statement)};" for statement in traced.statements]
     lines += [f"y[{i}] = {result};" for i, result in enumerate(traced.results)]
     return (
         "namespace traced {\nDEVICE void formula(const float* x, float* y) {\n  "

@@ -91,7 +91,6 @@ DEVICE float combine(float value) {
 
 // The operations of a traced formula.
 namespace traced {
-DEVICE unsigned whole(unsigned x) { return x; }
 DEVICE float as_real(unsigned x) { return __uint_as_float(x); }
 DEVICE unsigned as_whole(float x) { return __float_as_uint(x); }
 DEVICE float to_real(unsigned x) { return float(x); }

@@ -1,0 +1,162 @@
+"""The softmax: over stored logits, with its gradient, or over logits that never leave the cache."""
+
+import math
+
+from numba import int64
+
+from rnnlm.arithmetic import ceil_div
+from rnnlm.backend.cpu.arguments import Matrix, at, part, share
+from rnnlm.backend.cpu.compiling import helper
+from rnnlm.backend.cpu.grouped import row_class_range
+from rnnlm.backend.cpu.machine import PANEL, WIDTH
+from rnnlm.backend.cpu.packing import BLOCK_ROWS
+from rnnlm.backend.cpu.simd import (
+    Vec,
+    exp,
+    largest,
+    load,
+    maximum,
+    positions,
+    prefetch,
+    read_float,
+    read_int32,
+    real,
+    store,
+    total,
+    where,
+    whole,
+    write_float,
+)
+from rnnlm.backend.cpu.system import call_kernel
+
+
+@helper
+def _scores(logits: int, bias: int, count: int) -> Vec:
+    """The first `count` of logits + bias, and then minus infinity."""
+    scores = load(logits, count) + load(bias, count)
+    return scores if count >= WIDTH else where(positions() < whole(max(count, 0)), scores, real(-math.inf))
+
+
+@helper
+def _top_and_mass(logits: int, bias: int, count: int, keeping: bool, next_row: int) -> tuple[float, float]:
+    """The largest score, and the sum of exp(score - largest). If `keeping`, the terms replace the logits."""
+    # Whole vectors go through loops without a branch, two at a time. The tail may be empty.
+    left, vector = count % (2 * WIDTH), 4 * WIDTH
+    body = 4 * (count - left)
+    tail = _scores(logits + body, bias + body, left)
+    further = _scores(logits + body + vector, bias + body + vector, left - WIDTH)
+    even, odd = maximum(real(-3e38), tail), further  # finite, even if all these words are ruled out
+    for k in range(0, body, 2 * vector):
+        even = maximum(even, _scores(logits + k, bias + k, WIDTH))
+        odd = maximum(odd, _scores(logits + k + vector, bias + k + vector, WIDTH))
+    top, mass = largest(maximum(even, odd)), 0.0
+    if left:
+        tail, further = exp(tail - real(top)), exp(further - real(top))
+        mass += total(tail + further)
+        if keeping:
+            store(logits + body, left, tail)
+            store(logits + body + vector, left - WIDTH, further)
+    # Short stretches in float32, added up in float64, keep a large vocabulary's sum exact.
+    for start in range(0, body, 128 * vector):
+        stretch = real(0.0)
+        for k in range(start, min(body, start + 128 * vector), 2 * vector):
+            even = exp(_scores(logits + k, bias + k, WIDTH) - real(top))
+            odd = exp(_scores(logits + k + vector, bias + k + vector, WIDTH) - real(top))
+            stretch = stretch + (even + odd)
+            if keeping:
+                store(logits + k, WIDTH, even)
+                store(logits + k + vector, WIDTH, odd)
+            prefetch(next_row + k)
+            prefetch(next_row + k + vector)
+        mass += total(stretch)
+    return top, mass
+
+
+def softmax(
+    thread: int,
+    threads: int,
+    logprob: Matrix,
+    logits: Matrix,
+    bias: Matrix,
+    targets: Matrix,
+    class_range: Matrix,
+    weights: Matrix,
+) -> None:
+    """The gradient, if there are weights, replaces the logits. Outside a class they are left alone."""
+    first_row, end_row = share(logprob.rows, 1, thread, threads)
+    for row in range(first_row, end_row):
+        first, end = row_class_range(class_range, row) if class_range.address else (int64(0), logits.columns)
+        own, count, target = at(logits, row, first), end - first, read_int32(at(targets, row, 0))
+        target_score = read_float(at(logits, row, target)) + read_float(at(bias, 0, target))
+        top, mass = _top_and_mass(
+            own, at(bias, 0, first), count, weights.address != 0, own + logits.row_stride
+        )
+        write_float(at(logprob, row, 0), target_score - top - math.log(mass))
+        if weights.address:
+            weight = read_float(at(weights, row, 0))
+            scale = real(weight / mass)
+            for k in range(0, count, WIDTH):
+                store(own + 4 * k, count - k, load(own + 4 * k, count - k) * scale)
+            write_float(at(logits, row, target), read_float(at(logits, row, target)) - weight)
+
+
+def score_slabs(
+    thread: int,
+    threads: int,
+    multiply: int,
+    target_scores: Matrix,
+    tops: Matrix,
+    masses: Matrix,
+    x: Matrix,
+    weight: Matrix,
+    panels: Matrix,
+    bias: Matrix,
+    targets: Matrix,
+    slab_columns: int,
+    blocks: Matrix,
+    scratch: Matrix,
+) -> None:
+    """`_top_and_mass` of each row of x @ weight.T within each slab of columns, as [slab, row].
+
+    A slab's weights stay in cache while all the rows pass. `blocks` has room for each thread's block of
+    logits, and `multiply` is the code of `products.multiply`.
+    """
+    row_blocks, absent = ceil_div(x.rows, BLOCK_ROWS), Matrix(0, 0, 0, 0, 0)
+    block, own_scratch = (
+        part(blocks, thread * BLOCK_ROWS, blocks.rows, 0, blocks.columns),
+        part(scratch, thread, scratch.rows, 0, scratch.columns),
+    )
+    first_piece, end_piece = share(tops.rows * row_blocks, 1, thread, threads)
+    for piece in range(first_piece, end_piece):
+        slab = piece // row_blocks
+        first_row, end_row = share(x.rows, 1, piece % row_blocks, row_blocks)
+        first, end = slab * slab_columns, min((slab + 1) * slab_columns, weight.rows)
+        logits, own_x = (
+            part(block, 0, end_row - first_row, 0, end - first),
+            part(x, first_row, end_row, 0, x.columns),
+        )
+        own_weight = part(weight, first, end, 0, weight.columns)
+        own_panels = part(panels, first // PANEL, panels.rows, 0, panels.columns)
+        call_kernel(
+            multiply, 0, 1, (logits, own_x, own_weight, own_panels, absent, own_scratch, int64(0), int64(1))
+        )
+        for row in range(first_row, end_row):
+            own, target = at(logits, row - first_row, 0), read_int32(at(targets, row, 0))
+            if first <= target < end:
+                score = read_float(own + 4 * (target - first)) + read_float(at(bias, 0, target))
+                write_float(at(target_scores, row, 0), score)
+            top, mass = _top_and_mass(own, at(bias, 0, first), end - first, False, own + logits.row_stride)
+            write_float(at(tops, slab, row), top)
+            write_float(at(masses, slab, row), mass)
+
+
+def join_slabs(thread: int, threads: int, logprob: Matrix, tops: Matrix, masses: Matrix) -> None:
+    """Take each row's log normaliser from `logprob`, which has its target's score."""
+    first_row, end_row = share(logprob.rows, 1, thread, threads)
+    for row in range(first_row, end_row):
+        top, mass = read_float(at(tops, 0, row)), 0.0
+        for slab in range(tops.rows):
+            top = max(top, read_float(at(tops, slab, row)))
+        for slab in range(tops.rows):
+            mass += read_float(at(masses, slab, row)) * math.exp(read_float(at(tops, slab, row)) - top)
+        write_float(at(logprob, row, 0), read_float(at(logprob, row, 0)) - top - math.log(mass))
