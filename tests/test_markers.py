@@ -66,7 +66,7 @@ def test_markers_in_vocabulary_and_class_files(tmp_path):
 def test_a_spelling_that_a_saved_model_holds_stays_a_word(tmp_path):
     saved = format_1(["a", "<UNK>", "<eos>", "</s>", "<unk>"])
     line = "<S> a <UNK> <Unk> <eos> <EOS>"
-    for vocabulary in saved, Vocabulary.from_json(saved.with_counts([2] * 5).to_json()):
+    for vocabulary in saved, Vocabulary.from_json(saved.replace().to_json()):
         assert vocabulary.encode(vocabulary.split(line)) == [0, 1, 4, 2]
         assert units_of(tokens_in(tmp_path, line, vocabulary), vocabulary) == [
             "a",
@@ -80,12 +80,12 @@ def test_a_spelling_that_a_saved_model_holds_stays_a_word(tmp_path):
 
 def test_a_saved_character_model_still_spells_what_it_learned_spelled():
     saved = format_1([*"<unk>", "<space>", "</s>", "<unk>"], "char")
-    for vocabulary in saved, Vocabulary.from_json(saved.with_counts([2] * 8).to_json()):
+    for vocabulary in saved, Vocabulary.from_json(saved.replace().to_json()):
         assert vocabulary.units(vocabulary.split("<s> <unk> </s>")) == [*"<unk>"]
 
 
 def test_a_run_of_format_1_continues_on_the_tokens_it_began_with(tmp_path):
-    saved, text = format_1(["a", "</s>", "<unk>"]), "u1 a <eos>\nu2 a <eos>\n"
+    saved, text = format_1(["a", "</s>", "<unk>"]).with_counts([2, 2, 4]), "u1 a <eos>\nu2 a <eos>\n"
     expected = ["<unk>", "a", "<unk>", "</s>"] * 2
     assert units_of(corpus_in(tmp_path, text).open(saved), saved) == expected
     assert units_of(open_held_out(data_in(tmp_path, valid=text), "valid", saved), saved) == expected

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import os
 import random
 import threading
@@ -175,7 +176,9 @@ def test_a_pipe_is_tokenised():
     reading, writing = os.pipe()
     os.write(writing, b"1 2\n")
     os.close(writing)
-    assert tokenize([Path(f"/dev/fd/{reading}")], VOCABULARY, "skip").tokens == 3
+    tokens = tokenize([Path(f"/dev/fd/{reading}")], VOCABULARY, "skip")
+    codes = np.array([1 << 3 | 1, 2 << 3 | 1, EOS << 3 | 5], np.int32)
+    assert (tokens.tokens, [*tokens.digests.values()]) == (3, [hashlib.sha256(codes).hexdigest()])
     os.close(reading)
 
 

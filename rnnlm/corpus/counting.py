@@ -61,18 +61,19 @@ class Summary(msgspec.Struct):
 class CountedText:
     store: Store
     summary: Summary
-    digests: dict[str, str]
+    digests: dict[str, str | None]  # None for a pipe
 
 
 def count_text(files: Sequence[Path], form: TextFormat, *, cache: bool = True) -> CountedText:
     """Read the files, one after another, unless the cache has them."""
     texts = Fingerprint(files)
+    digests = {str(file): texts.digests.get(str(file)) for file in files}
     name = texts.cache_name(form) if cache else None
     if name and (store := Store.find(name)):
         end = store.size - _LENGTH_BYTES
         length = int.from_bytes(store.read(end, _LENGTH_BYTES), "little")
         summary = msgspec.msgpack.decode(store.read(end - length, length), type=Summary)
-        return CountedText(store, summary, texts.digests)
+        return CountedText(store, summary, digests)
 
     if name:
         logger.info("Reading %s", files[0] if len(files) == 1 else f"{len(files)} files")
@@ -83,7 +84,7 @@ def count_text(files: Sequence[Path], form: TextFormat, *, cache: bool = True) -
         _add_sentences(writer, files, form)
     texts.require_unchanged()
     writer.finish()
-    return CountedText(writer.store, writer.summary, texts.digests)
+    return CountedText(writer.store, writer.summary, digests)
 
 
 class _Writer:

@@ -4,6 +4,7 @@ A code is an int32: the id, then a bit that marks a sentence's end, then two bit
 ordinary token, 2 for an OOV, and 0 for a place that is not predicted. So zero is padding.
 """
 
+import copy
 import hashlib
 from collections.abc import Sequence
 from itertools import pairwise
@@ -15,13 +16,13 @@ import numpy as np
 from rnnlm.config.schema import BlankLines
 from rnnlm.corpus.cache import damaged_in_use
 from rnnlm.corpus.counting import SENTENCE_END, CountedText, count_text
-from rnnlm.corpus.text import source_name
 from rnnlm.corpus.vocab import OOV, Vocabulary
 
 ID_SHIFT, END_BIT, KIND_BITS = 3, 4, 3
 ORDINARY, UNKNOWN = 1, 2
 # A sentence of more tokens is too long to be one sequence's work.
 HUGE_LINE = 2**12
+_HASHED_TOKENS = 2**20
 
 
 class Block(NamedTuple):
@@ -36,7 +37,7 @@ class TokenFile:
     """A text under a vocabulary.
 
     `tokens` is the units plus one </s> a sentence. `characters` counts one space between words and one
-    end a sentence. `counts` is by id. `digests` identifies the content of each file.
+    end a sentence. `counts` is by id.
     """
 
     def __init__(self, text: CountedText, vocabulary: Vocabulary) -> None:
@@ -44,9 +45,9 @@ class TokenFile:
         self.tokens, self.sentences, self.words = summary.tokens, summary.sentences, summary.words
         self.characters = summary.characters
         self.has_huge_lines = summary.longest_sentence > HUGE_LINE
-        self.digests = dict(text.digests)
         self.end_code = end_code(vocabulary)
         self._store, self._block_starts = text.store, summary.block_starts
+        self._digests = text.digests
 
         ids, unit_counts = np.array(vocabulary.lookup(summary.units), np.int32), np.array(summary.counts)
         unknown = ids == OOV
@@ -57,6 +58,24 @@ class TokenFile:
         self._code_of = np.zeros(SENTENCE_END + len(ids), np.int32)
         self._code_of[SENTENCE_END:] = ids << ID_SHIFT | np.where(unknown, UNKNOWN, ORDINARY)
         self._code_of[SENTENCE_END] = self.end_code
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """What identifies each file's content. A pipe, which cannot be read twice, is known by the codes."""
+        codes = hashlib.sha256()
+        if None in self._digests.values():
+            for start in range(0, self.tokens, _HASHED_TOKENS):
+                codes.update(self.read(start, min(start + _HASHED_TOKENS, self.tokens)).data)
+        return {name: digest or codes.hexdigest() for name, digest in self._digests.items()}
+
+    def reordered(self, order: np.ndarray) -> "TokenFile":
+        """The same text, under a vocabulary whose id i was id order[i]."""
+        new_ids = np.argsort(order).astype(np.int32)
+        text = copy.copy(self)
+        text.counts = self.counts[order]
+        text._code_of = new_ids[self._code_of >> ID_SHIFT] << ID_SHIFT | self._code_of & (END_BIT | KIND_BITS)
+        text.end_code = int(text._code_of[SENTENCE_END])
+        return text
 
     @property
     def unweighted_counts(self) -> np.ndarray:
@@ -94,12 +113,4 @@ def tokenize(
     cache: bool = True,
 ) -> TokenFile:
     """Turn the texts, one after another, into codes. Pass `cache=False` for a text that is used once."""
-    text = TokenFile(count_text(files, vocabulary.text_format(blank_lines, ids), cache=cache), vocabulary)
-    if pipes := [file for file in files if str(file) not in text.digests]:
-        # A pipe cannot be read twice, so it is known by its codes.
-        digest = hashlib.sha256()
-        for block in text.blocks():
-            for start in range(block.start, block.stop, 2**20):
-                digest.update(text.read(start, min(start + 2**20, block.stop)).data)
-        text.digests |= dict.fromkeys(map(source_name, pipes), digest.hexdigest())
-    return text
+    return TokenFile(count_text(files, vocabulary.text_format(blank_lines, ids), cache=cache), vocabulary)

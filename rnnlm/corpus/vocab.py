@@ -167,8 +167,7 @@ class Vocabulary:
         return bytes(self._text_ids(ids)) if self.unit == "byte" else self.decode(ids).encode()
 
     def with_counts(self, counts: ArrayLike) -> "Vocabulary":
-        """The same entries, for training on another text."""
-        return self.replace(counts=counts)
+        return self.replace(counts=counts, version=self.version)
 
     def replace(self, **changes: Any) -> "Vocabulary":
         """A copy in today's format, with these arguments of the constructor changed."""
