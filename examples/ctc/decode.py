@@ -30,7 +30,10 @@ def flashlight(tokens, options):
 
     from rnnlm.flashlight import FlashlightLM
 
-    model, ids = rnnlm.load(options.model), {token: number for number, token in enumerate(tokens)}
+    model, ids = (
+        rnnlm.load(options.model, precision="auto", threads=options.threads),
+        {token: number for number, token in enumerate(tokens)},
+    )
     words, unigrams = model.vocabulary.words, np.log(model.vocabulary.counts / model.vocabulary.counts.sum())
     lexicon = fl.Trie(len(tokens), ids[SPACE])
     for number, word in enumerate(words):
@@ -68,7 +71,7 @@ def pyctcdecode(tokens, options):
     from pyctcdecode import Alphabet, BeamSearchDecoderCTC
     from pyctcdecode.language_model import AbstractLanguageModel
 
-    model = rnnlm.load(options.model)
+    model = rnnlm.load(options.model, precision="auto", threads=options.threads)
     scorer = model.word_scorer()
     prefixes = {word[:end] for word in model.vocabulary.words for end in range(len(word) + 1)}
 
@@ -100,6 +103,7 @@ def main():
     parser.add_argument("--lm-weight", type=float, default=0.8)
     parser.add_argument("--word-score", type=float, default=1.0, help="added for each word")
     parser.add_argument("--beam", type=int, default=30)
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--ref", help="decode the utterances of this file, and report the word error rate")
     options = parser.parse_args()
     if options.decoder != "greedy" and not options.model:
