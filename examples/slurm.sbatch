@@ -28,6 +28,8 @@ status=$?
 
 # SIGTERM means scancel, which should stay cancelled, or preemption, after which SLURM requeues the job.
 if [ "$status" -eq 75 ] && [ "$ended_by_slurm" -eq 0 ]; then
-    exec scontrol requeue "$SLURM_JOB_ID"
+    # One task of an array has the whole array's id as its own, so a task goes by its index.
+    task=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+    exec scontrol requeue "${task:-$SLURM_JOB_ID}"
 fi
 exit "$status"

@@ -30,6 +30,20 @@ def test_names_stay_text_and_tell_runs_apart(tmp_path):
         assert f">{text}<" in picture
 
 
+def test_a_run_without_an_epoch_is_left_out_and_characters_get_their_bits(tmp_path, caplog):
+    characters, waiting, begun = make_run(tmp_path / "a", [5]), make_run(tmp_path / "b", []), tmp_path / "c"
+    begun.mkdir()
+    (begun / "config.toml").touch()
+    metrics = characters / "metrics.jsonl"
+    metrics.write_text(
+        metrics.read_text().replace("}", ', "val_ppl_word": 800, "val_bits_per_character": 2.25}')
+    )
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        run("plot", waiting, characters, begun, "--out", tmp_path / "curves.svg")
+    assert ">a: best 5; 2.250 bits, 800 per word<" in (tmp_path / "curves.svg").read_text()
+    assert caplog.text.count("no finished epoch") == 2
+
+
 def test_one_epoch_makes_a_png(tmp_path):
     run("plot", make_run(tmp_path / "run", [120]), "--out", tmp_path / "new/curves.png")
     assert (tmp_path / "new/curves.png").read_bytes().startswith(b"\x89PNG")

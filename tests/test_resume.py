@@ -32,6 +32,8 @@ def project(tmp_path):
         ("data.mode=sentence", "train.schedule=linear", "train.warmup_steps=3", "train.keep_epochs=true"),
         ("data.mode=stream", "train.reset_rate=0.3", "train.average_after=1", "model.weight_dropout=0.2"),
         ("model.output=sampled", "model.samples=8", "train.optimizer=sgd", "train.momentum=0.5"),
+        ("model.output=sampled", "model.samples=8"),
+        ("model.output=class", "model.classes=9", "model.tied=false"),
     ],
 )
 def test_stopping_after_every_step_changes_nothing(project, keys):

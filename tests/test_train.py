@@ -2,20 +2,22 @@ import json
 import logging
 import math
 import re
-import shutil
 import threading
 
 import numpy as np
 import pytest
-from runs import DATA, Project, generate_text
+from msgspec import structs
+from runs import Project
 
-from rnnlm.config.parse import load_config
+import rnnlm
+from rnnlm.config import DataConfig, ModelConfig, TrainConfig
 from rnnlm.errors import InputError, RnnlmError
 from rnnlm.evaluation.perplexity import perplexity
 from rnnlm.model.file import SavedModel
-from rnnlm.trainer import TrainStep, train
+from rnnlm.trainer import TrainStep
 from rnnlm.training.checkpointer import Writer
 from rnnlm.training.loss import TrainingLoss
+from rnnlm.training.plan import plan_new_run
 
 
 @pytest.fixture
@@ -119,21 +121,41 @@ def test_each_pass_is_shuffled_unless_that_is_turned_off(project, steps):
         assert same_order == (shuffle == "false")
 
 
-def test_init_from_takes_the_graph_the_vocabulary_and_the_weights(project):
-    source = project.train("source")
-    project.config_file.write_text(DATA)
-    (project.path / "train.txt").write_text(generate_text(50, seed=3))
-    keys = f"train.init_from={project.path / 'source'}", "train.lrate=0"
-    assert project.train("adapted", *keys, "train.epochs=1")[0].val_ppl == pytest.approx(source[-1].val_ppl)
-    shapes = "model.embedding=16", "model.hidden=16"
-    assert project.train("regularised", *keys, *shapes, "model.dropout=0.5")[0].val_ppl == pytest.approx(
-        source[-1].val_ppl
+def test_a_config_built_in_python_trains_as_its_file_does(project):
+    config = rnnlm.Config(
+        out=project.path / "built",
+        device="cpu",
+        precision="float32",
+        threads=1,
+        data=DataConfig(dir=str(project.path), train="train.txt", valid="valid.txt"),
+        model=ModelConfig(embedding=16, hidden=[16], dropout=0.1, layer_norm=False),
+        train=TrainConfig(
+            epochs=3, batch_size=5, bptt=8, lrate=np.float64(0.02), warmup_steps=0, weight_decay=0.1
+        ),
     )
-    with pytest.raises(InputError, match=r"init_from: rnn0\.weight_ih is \[64, 16\] in .* but \[48, 16\]"):
-        project.train("other", *keys, *shapes, "model.cell=gru")
-    shutil.rmtree(project.path / "source")
-    assert len(project.train("adapted", *keys)) == 3
-    assert len(train(load_config(project.path / "adapted", ["train.epochs=4"]))) == 4
+    rnnlm.train(config)
+    project.train("file")
+    project.assert_same_run("built", "file")
+    assert project.checkpoint("built").record.values["train.clip"] == 0.5
+    with pytest.raises(InputError, match=r"train\.epochs = 0"):
+        rnnlm.train(structs.replace(config, train=TrainConfig(epochs=0)))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_only_adamw_starts_from_the_unigram_model(project, optimizer):
+    plan = plan_new_run(project.config("run", f"train.optimizer={optimizer}"))
+    counts = np.maximum(plan.vocabulary.counts, 1)
+    expected = np.log(counts / counts.sum()) * (optimizer == "adamw")
+    np.testing.assert_allclose(plan.take_starting_weights()["output.bias"], expected, rtol=1e-6)
+
+
+def test_characters_report_bits_and_per_word_perplexity(project, caplog):
+    with caplog.at_level(logging.INFO, "rnnlm"):
+        project.train("run", "data.unit=char", "train.epochs=1", "data.test=valid.txt")
+    (line,), test = project.metrics("run"), json.loads(project.files("run")["test.json"])
+    assert line["val_bits_per_character"] == pytest.approx(math.log2(line["val_ppl"]))
+    assert line["val_ppl_word"] == pytest.approx(test["ppl_word"], rel=1e-4)
+    assert f"{line['val_bits_per_character']:.4f} bits per character" in caplog.text
 
 
 def test_divergence_leaves_the_best_model(project, monkeypatch):
@@ -159,6 +181,8 @@ def test_the_log(project, caplog):
         project.train("run", "train.log_words=400", "train.epochs=1", profile=True)
     timers = r"words: log probability per word -\d\.\d+, [\d,]+ words/s; reading .* s, network .* s, updating"
     assert len(re.findall(timers, caplog.text)) == count_tokens(project.path / "train.txt") // 400
+    assert re.search(r"epoch 1 of 1, .*; \d\d:\d\d left", caplog.text)
+    assert 'Chosen: model.output="softmax"' in caplog.text
     for expected in ("precision: float32", "1 OOVs (33.33%)", "epoch 1 took", "Total time", "operation"):
         assert expected in caplog.text
 

@@ -13,8 +13,9 @@ from contextlib import suppress
 import pytest
 from runs import ENDLESS, ROOT, Project, epoch_lines, finish, generate_text, run, started, wait_until
 
-from rnnlm.errors import InputError, RnnlmError
+from rnnlm.errors import InputError, RnnlmError, Stopped
 from rnnlm.files import cache_directory
+from rnnlm.training import setup
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def project(tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "status"),
-    [(signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGUSR2, 75), (signal.SIGINT, -signal.SIGINT)],
+    [(signal.SIGTERM, 75), (signal.SIGHUP, 75), (signal.SIGXCPU, 75), (signal.SIGINT, -signal.SIGINT)],
 )
 def test_a_signal_saves_and_a_second_job_is_refused(project, number, status):
     with started(project.command("run", ENDLESS)) as process:
@@ -91,6 +92,50 @@ def test_goes_on_when_its_reader_leaves(project):
     assert "Error" not in errors and "pipe" not in errors
 
 
+def test_a_signal_that_also_ends_the_reader_of_the_log(project):
+    with started(project.command("run", ENDLESS), stderr=subprocess.STDOUT) as process:
+        while not process.stdout.readline().startswith("Epoch"):
+            pass
+        process.stdout.close()
+        process.terminate()
+        assert process.wait() == 75
+    assert project.checkpoint("run").progress.history
+
+
+def test_closed_standard_streams(project):
+    assert run(project.command("run"), preexec_fn=lambda: os.closerange(0, 3)).returncode == 0
+    project.train("unbroken")
+    project.assert_same_run("run", "unbroken")
+
+
+# The signal arrives inside a library that turns every exception into one of its own.
+SWALLOWING = """
+import signal
+from rnnlm.training import setup
+from rnnlm.cli import main
+
+def plan(config):
+    try:
+        signal.raise_signal(signal.SIGTERM)
+    except BaseException:
+        raise OSError("corrupt")
+
+setup.plan_new_run = plan
+main()
+"""
+
+
+def test_a_signal_before_training_raises_nothing(project, monkeypatch):
+    stopped = run(project.command("run", program=("-c", SWALLOWING)))
+    assert (stopped.returncode, "stopped by SIGTERM" in stopped.stderr) == (75, True)
+    plan = setup.plan_new_run
+    monkeypatch.setattr(
+        setup, "plan_new_run", lambda config: signal.raise_signal(signal.SIGUSR2) or plan(config)
+    )
+    with pytest.raises(Stopped, match="SIGUSR2"):
+        project.train("run")
+
+
 def test_a_terminal_gets_a_bar(project):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
@@ -103,7 +148,7 @@ def test_a_terminal_gets_a_bar(project):
         done = finish(process)
     os.close(screen)
     assert (done.returncode, done.stdout) == (0, epoch_lines(project.train("run")))
-    assert b"\rEpoch 3:" in shown and b"%|" in shown
+    assert b"\rEpoch 3 of 3:" in shown and b"%|" in shown
 
 
 def run_example(project, script, *arguments, **variables):
@@ -117,20 +162,25 @@ def run_example(project, script, *arguments, **variables):
 
 
 def test_the_sweep_example(project):
-    with run_example(project, "sweep.sh", "train.lrate", "0", "0.02") as process:
+    with run_example(project, "sweep.sh", "data.vocab_size", "20", "99") as process:
         done = finish(process)
-    assert done.returncode == 0
-    assert [line.split("\t")[1] for line in done.stdout.splitlines()] == ["train.lrate=0.02", "train.lrate=0"]
+    assert (done.returncode, done.stdout.splitlines()[1][:20]) == (0, "# another vocabulary")
+    with run_example(project, "sweep.sh", "train.lrate", "0", "1e30", "0.02") as process:
+        done = finish(process)
+    ranks, settings = zip(*(line.split("\t") for line in done.stdout.splitlines()), strict=True)
+    assert (done.returncode, ranks[-1]) == (1, "failed")
+    assert settings == ("train.lrate=0.02", "train.lrate=0", "train.lrate=1e30")
 
 
 def test_the_slurm_example_passes_the_signal_on_and_requeues(project):
     (project.path / "scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
     (project.path / "scontrol").chmod(0o755)
-    with run_example(project, "slurm.sbatch", "--set", ENDLESS, SLURM_JOB_ID="7") as process:
+    job = {"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}
+    with run_example(project, "slurm.sbatch", "--set", ENDLESS, **job) as process:
         wait_until((project.path / "runs/tiny/best.safetensors").exists, process)
         process.send_signal(signal.SIGUSR1)
         assert finish(process).returncode == 0
-    assert (project.path / "requeued").read_text() == "requeue 7\n"
+    assert (project.path / "requeued").read_text() == "requeue 7_3\n"
 
 
 def test_the_test_figure_is_that_of_eval(project):

@@ -1,10 +1,12 @@
+import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from runs import ENDLESS, Project, epoch_lines, finish, run, started
+from runs import ENDLESS, ROOT, Project, epoch_lines, finish, run, started
 
 from rnnlm import backend
 from rnnlm.errors import InputError, Stopped
@@ -64,12 +66,13 @@ def test_two_ranks_learn_what_one_does_and_continue_exactly(project):
 
 
 def test_the_number_of_ranks_may_change_within_an_epoch(project):
+    keys = "model.output=sampled", "model.samples=8", "train.lrate=0.005"
     brief = "train.max_seconds=1e-9"
     with pytest.raises(Stopped):
-        project.train("mixed", *KEYS, brief)
-    assert run([*LAUNCH, *project.command("mixed", TWO, *KEYS, brief)]).returncode == 75
-    project.train("mixed", *KEYS)
-    project.train("one", *KEYS)
+        project.train("mixed", *keys, brief)
+    assert run([*LAUNCH, *project.command("mixed", TWO, *keys, brief)]).returncode == 75
+    project.train("mixed", *keys)
+    project.train("one", *keys)
     assert_close_runs(project, "mixed", "one")
 
 
@@ -80,6 +83,24 @@ def test_a_signal_to_the_launcher(project):
         stopped = finish(process)
     assert stopped.stderr.count("stopped by SIGTERM") == 1
     assert stopped.returncode == 75
+
+
+@pytest.mark.parametrize("launcher", [LAUNCH[0], "mpiexec.openmpi"], ids=["mpich", "openmpi"])
+def test_the_example_stops_with_a_checkpoint(project, launcher):
+    if not shutil.which(launcher):
+        pytest.skip("needs Open MPI")
+    variables = {"MPIEXEC": launcher, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    if "openmpi" in launcher:
+        variables |= {"MPI4PY_LIBMPI": "libmpi.so.40", "OMPI_MCA_rmaps_base_oversubscribe": "1"}
+        variables |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    settings = [f"--set={key}" for key in (f"out={project.path / 'run'}", *KEYS, "train.epoch_words=1e9")]
+    command = [ROOT / "examples/mpi.sh", "2", project.config_file, *settings, "--set=train.log_words=500"]
+    with started(command, env=variables) as process:
+        while "words/s" not in (line := process.stderr.readline()):
+            assert line
+        process.terminate()
+        assert finish(process).returncode == 75
+    assert project.checkpoint("run").progress.tokens >= 500
 
 
 def test_a_failing_rank_ends_the_job(project):

@@ -86,9 +86,8 @@ def layer_configs(model: ModelSettings) -> tuple[LayerConfig, ...]:
     return tuple(layers)
 
 
-def class_count(model: ModelSettings) -> int | None:
+def class_count(layers: Sequence[LayerConfig]) -> int | None:
     """How many word classes the vocabulary should have, if the output needs any."""
-    layers = layer_configs(model)
     return layers[-1].classes if layers and layers[-1].type == "class" else None
 
 

@@ -86,26 +86,23 @@ def plan_new_run(config: Config) -> Plan:
     origin = given.get("train.init_from")
     source = SavedModel.read(Path(origin)) if origin else None
     vocabulary = corpus.extend(source.vocabulary) if source else corpus.vocabulary()
+    inherited = inherited_keys(source.graph, given) if source else {}
+
+    # Classes reorder the ids, so they come before the held-out texts, on which no [model] key depends.
+    size = TextSize(corpus.open(vocabulary).tokens, 0, len(vocabulary), vocabulary.unit)
+    model = resolve_new_run(config, size, {}, inherited).config().model
+    classes, order = class_count(layer_configs(model)), None
+    if classes is None and config.data.class_file:
+        logger.warning("warning: data.class_file is not used, because the model has no class output")
+    keeps_classes = source and not config.data.class_file and classes == class_count(source.graph.configs)
+    if classes is not None and not keeps_classes:
+        vocabulary, order = with_classes(vocabulary, config.data, classes)
+
     datasets = Datasets.open(config, corpus, vocabulary)
     require_known_words(datasets.valid, vocabulary, config.data)
-
     digests = datasets.digests | ({"train.init_from": [_digest(Path(origin))]} if origin else {})
-    inherited = inherited_keys(source.graph, given) if source else {}
     record = resolve_new_run(config, datasets.size(vocabulary), digests, inherited)
     resolved = record.config()
-
-    order: np.ndarray | None = None
-    if (classes := class_count(resolved.model)) is None:
-        if config.data.class_file:
-            logger.warning("warning: data.class_file is not used, because the model has no class output")
-    elif (
-        not source
-        or source.graph.output.config.type != "class"
-        or config.data.class_file
-        or classes != source.graph.output.config.classes
-    ):
-        vocabulary, order = with_classes(vocabulary, config.data, classes)
-        datasets = Datasets.open(config, corpus, vocabulary)
     graph = build_graph(layer_configs(resolved.model), vocabulary)
     weights = inherited_weights(source, graph, vocabulary, order, str(origin)) if source else None
     return Plan(record, resolved, vocabulary, graph, datasets, weights)
