@@ -3,9 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 RECIPE ?= ptb-quick
 
-# The CuPy that matches the NVIDIA driver, if there is one.
+# The CuPy that suits the NVIDIA driver, if there is one. CUDA 13 needs compute capability 7.5 on every card.
 CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Za-z ]* Version: *\([0-9]*\).*/\1/p')
-GPU_EXTRA := $(if $(CUDA_MAJOR),$(shell [ $(CUDA_MAJOR) -ge 13 ] && echo ,cuda13 || echo ,cuda12))
+OLD_CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | awk '$$1 < 7.5')
+GPU_EXTRA := $(if $(CUDA_MAJOR),$(shell [ $(CUDA_MAJOR) -ge 13 ] && [ -z "$(OLD_CARDS)" ] && echo ,cuda13 || echo ,cuda12))
 
 .PHONY: setup train test lint benchmark
 

@@ -1,9 +1,16 @@
 """What is particular to the GPU back end. Most of it runs on the host too, through the emulator."""
 
+import ctypes
+import functools
+import os
 import re
+import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -113,45 +120,61 @@ def test_profiling_times_each_operation(gpu):
     assert step.seconds()["output", "softmax"] > 0
 
 
-def test_every_kernel_compiles_with_nvrtc(emulated):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    emulated.multiprocessors = 132
-    jobs = []
-    for capability, precision, models in (
-        (90, "bfloat16", [*MODELS.values(), SMALL | {"hidden": [1500]}]),
-        (80, "bfloat16", [MODELS["lstm"]]),
-        (75, "float32", [MODELS["gru"]]),
-    ):
+def nvrtc_complaint(library, kernel, capability):
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    text = (source.read("device.cuh") + kernel.source).encode()
+    library.nvrtcCreateProgram(ctypes.byref(program), text, b"k.cu", 0, None, None)
+    options = [option.encode() for option in (*NVRTC_OPTIONS, "-default-device", f"-arch=sm_{capability}")]
+    status = library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+    library.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    library.nvrtcGetProgramLog(program, log)
+    return f"status {status}: {log.value.decode()}" if status else ""
+
+
+WIDE = SMALL | {"hidden": [1500]}
+
+
+@pytest.mark.parametrize(
+    ("major", "cards"),
+    [
+        (13, {90: [*MODELS.values(), WIDE], 80: [MODELS["lstm"]], 75: [MODELS["gru"]]}),
+        (12, {90: [WIDE | {"output": "class"}], 60: [MODELS["sigmoid"]]}),
+    ],
+)
+def test_every_kernel_compiles_with_nvrtc(emulated, major, cards):
+    folders = [Path(folder) for folder in pytest.importorskip("nvidia").__path__]
+    found = [path for folder in folders for path in folder.glob(f"*/lib/libnvrtc.so.{major}")]
+    if not found:
+        pytest.skip(f"needs NVRTC {major}")
+    for builtins in found[0].parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(builtins)
+    emulated.multiprocessors, jobs = 132, []
+    for capability, models in cards.items():
         emulated.capability, emulated.kernels = capability, set()
-        for graph in map(make_graph, make_step, models):
-            weights = Weights(CudaBackend(emulated, precision), graph.tensors)
-            make_step(
-                graph,
-                weights,
-                Shape(3, 20),
-                AdamW() if graph.output.config.tied else Sgd(),
-                clip=1.0,
-                averaging=True,
-            )
+        for graph in map(make_graph, models):
+            weights = Weights(CudaBackend(emulated), graph.tensors)
+            rule = AdamW() if graph.output.config.tied else Sgd()
+            make_step(graph, weights, Shape(3, 20), rule, clip=1.0, averaging=True)
         jobs += [(kernel, capability) for kernel in emulated.kernels]
 
-    def complaint(kernel, capability):
-        _, program = nvrtc.nvrtcCreateProgram(
-            (source.read("device.cuh") + kernel.source).encode(), b"k.cu", 0, [], []
-        )
-        options = [
-            option.encode() for option in (*NVRTC_OPTIONS, "-default-device", f"-arch=sm_{capability}")
-        ]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, log)
-        return log.decode() if status else ""
-
     with ThreadPoolExecutor(2) as pool:
+        complaint = functools.partial(nvrtc_complaint, ctypes.CDLL(found[0]))
         assert "".join(pool.map(complaint, *zip(*jobs, strict=True))) == ""
     for path in source.KERNELS.glob("*.cu"):
         assert any(kernel.source.endswith(source.read(path.name)) for kernel, _ in jobs), path.name
     assert any(kernel.cluster > 1 for kernel, _ in jobs)
+
+
+def test_each_model_launches_on_its_own_card_from_any_thread(emulated):
+    graph, shape = make_graph(MODELS["lstm"]), Shape(4, 3)
+    first, second = (
+        Evaluator(graph, make_weights(CudaBackend(card, "float32"), graph), shape)
+        for card in (emulated, type(emulated)())
+    )
+    with ThreadPoolExecutor(1) as pool:
+        elsewhere = pool.submit(second.logprobs, make_batch(shape, 23)).result()
+    np.testing.assert_array_equal(first.logprobs(make_batch(shape, 23)), elsewhere)
 
 
 @pytest.mark.parametrize("optimizer", [Sgd(), AdamW()])
@@ -192,11 +215,56 @@ def test_a_bad_device_number_is_named(gpu):
 def test_a_gpu_that_cannot_be_used(major, remedy, monkeypatch, caplog):
     monkeypatch.setattr(cuda, "has_nvidia_gpu", lambda: True)
     monkeypatch.setattr(cuda, "driver_major", lambda: major)
+    monkeypatch.setattr(cuda, "gpu_count", lambda: 0)
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(RnnlmError, match=re.escape(remedy)):
         open_backend("cuda")
     assert open_backend("auto").description.startswith("cpu")
     assert remedy in caplog.text
+
+
+@pytest.mark.parametrize("installed", [None, 13000])
+def test_an_old_card_is_sent_to_cuda_12(installed, monkeypatch):
+    monkeypatch.setattr(cuda, "driver_major", lambda: 13)
+    monkeypatch.setattr(cuda, "gpu_count", lambda: 0)
+    monkeypatch.setattr(cuda, "compute_capability", lambda number: 70)
+    cupy = installed and mock.Mock(**{"cuda.runtime.runtimeGetVersion.return_value": installed})
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    with pytest.raises(RnnlmError, match=re.escape("'.[cuda12]'")):
+        open_backend("cuda")
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(
+    ("version", "cards", "extra"),
+    [("13.0", "9.0 12.0", "cuda13"), ("13.0", "9.0 7.0", "cuda12"), ("12.4", "8.0", "cuda12")],
+)
+def test_make_setup_chooses_cuda_by_the_driver_and_the_cards(version, cards, extra, tmp_path):
+    fake = tmp_path / "nvidia-smi"
+    fake.write_text(
+        f"#!/bin/sh\n[ $# = 0 ] && echo '| CUDA Version: {version} |' || printf '%s\\n' {cards}\n"
+    )
+    fake.chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    command = ["make", "--dry-run", "setup", f"VENV={tmp_path}/venv"]
+    assert f"[ptb,{extra}]" in subprocess.check_output(
+        command, cwd=Path(__file__).parent.parent, env=environment, text=True
+    )
+
+
+def test_cupy_compiles_in_memory_when_its_cache_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "driver_major", lambda: 13)
+    monkeypatch.setattr(cuda, "gpu_count", lambda: 0)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    for full in (False, True):
+        with mock.patch.dict(os.environ, CUPY_CACHE_DIR=str(tmp_path)):
+            if full:
+                monkeypatch.setattr(
+                    cuda.tempfile, "TemporaryFile", mock.Mock(side_effect=OSError(28, "full"))
+                )
+            with pytest.raises(RnnlmError, match="CuPy is missing"):
+                open_backend("cuda")
+            assert ("CUPY_CACHE_IN_MEMORY" in os.environ) == full
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cpu:0"])

@@ -192,6 +192,30 @@ def test_scoring_and_a_layers_gradients(open_tuned, sizes, precision):
     assert_close(*both(open_tuned, precision, compute), 1e-6)
 
 
+@each_precision
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_grouped_products(open_tuned, accumulate, precision):
+    starts, classes = np.array([0, 1, 7, 9, 1110, 1113, 1120]), np.array([4, 3, 1, 4, 0, 1, 4])
+
+    def compute(backend, random):
+        ids = backend.array(classes[:, None], np.uint32)
+        sort, unsort = backend.group_order(ids, 6)
+        ranges = sort(backend.array(np.stack([starts[classes], starts[classes + 1]], axis=1), np.uint32))
+        x, weight = (backend.operand(backend.array(random.normal(size=(n, 131)) / 4)) for n in (7, 1120))
+        x, targets = sort(x), sort(backend.array(starts[classes + 1, None] - 1, np.uint32))
+        bias, shares = backend.array(random.normal(size=(1, 1120))), backend.array(np.ones((7, 1)))
+        logits = backend.zeros(7, 1120)
+        gradient = logits if backend.operand_type == logits.dtype else backend.zeros(7, 1120, x.dtype)
+        job = Softmax(logits, bias, targets, backend.zeros(7, 1), ranges, shares, gradient)
+        results = [backend.array(np.full(a.shape, 0.01)) for a in (x, weight, bias)]
+        backend.grouped_logits(logits, x, weight, ranges)
+        backend.softmax(job)
+        backend.logits_backward(job, x, weight, results, (accumulate, accumulate))
+        return dict(enumerate([unsort(job.logprob), unsort(results[0]), *results[1:]]))
+
+    assert_close(*both(open_tuned, precision, compute), TOLERANCES[precision] / 5)
+
+
 def activations(x):
     return formula.tanh(x), formula.sigmoid(x)
 

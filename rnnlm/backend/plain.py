@@ -285,26 +285,35 @@ class Backend:
             self.softmax(Softmax(used, bias, targets[chunk], logprob[chunk]))
 
     def group_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
-        """How to put rows in the order that suits `grouped_logits`, and back. There are `count` classes."""
-        return same, same
+        """How to sort rows by class, as `grouped_logits` needs, and back. There are `count` classes."""
+        order, inverse = (self.zeros(len(classes), 1, np.uint32) for _ in range(2))
+        self.sort_rows(order, inverse, classes, count)
+        return lambda rows: self.take(rows, order), lambda rows: self.take(rows, inverse)
+
+    def sort_rows(self, order: Array, inverse: Array, classes: Array, count: int) -> None:
+        self._store("sort", order, lambda: self.xp.argsort(classes, axis=0, kind="stable"), accumulate=False)
+        self._store("sort", inverse, lambda: self.xp.argsort(order, axis=0), accumulate=False)
 
     def grouped_logits(self, logits: Array, x: Array, weight: Array, class_range: Array) -> None:
         """logits = x @ weight.T, at least within each row's class_range."""
         self.matmul(logits, x, weight.T)
 
     def logits_backward(
-        self,
-        job: Softmax,
-        x: Array,
-        weight: Array,
-        gradients: tuple[Array, Array, Array],
-        accumulate: tuple[bool, bool],
+        self, job: Softmax, x: Array, weight: Array, gradients: Sequence[Array], accumulate: tuple[bool, bool]
     ) -> None:
         """From a softmax's gradient to those of x, the weight and the bias; the last two may accumulate."""
-        assert job.gradient is not None
+        backward = self._dense_backward if job.class_range is None else self.grouped_backward
+        backward(job, x, weight, gradients, accumulate)
+
+    def _dense_backward(
+        self, job: Softmax, x: Array, weight: Array, gradients: Sequence[Array], accumulate: tuple[bool, bool]
+    ) -> None:
         d_x, d_weight, d_bias = gradients
         self.matmul(d_x, job.gradient, weight)
         self.linear_gradients(d_weight, d_bias, job.gradient, x, accumulate)
+
+    # Here the gradient is zero outside a row's class. The tuned back ends neither write nor read it there.
+    grouped_backward = _dense_backward
 
     def linear_gradients(
         self, d_weight: Array, d_bias: Array, d_y: Array, x: Array, accumulate: tuple[bool, bool]

@@ -6,6 +6,7 @@ import hashlib
 import os
 import random
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from rnnlm.files import cache_directory
 
 HERE = Path(__file__).parent
+_thread = threading.local()
 
 
 def _library(text, optimise):
@@ -60,6 +62,12 @@ class EmulatedDriver:
         self.capability, self.multiprocessors = capability, multiprocessors
         self.kernels = set()
 
+    def activate(self):
+        _thread.device = self
+
+    def _require_current(self):
+        assert getattr(_thread, "device", None) is self, "this thread's current device is another"
+
     def address(self, array):
         return array.ctypes.data
 
@@ -67,6 +75,7 @@ class EmulatedDriver:
         return self.multiprocessors
 
     def launcher(self, kernel, blocks, arguments):
+        self._require_current()
         self.kernels.add(kernel)
         shape = blocks, kernel.threads, kernel.shared_bytes, kernel.cluster, kernel.cooperative
         return lambda: _scheduler().launch(_entry(kernel), arguments, *shape)
@@ -87,6 +96,7 @@ class EmulatedDriver:
         chooser = random.Random(0)
 
         def replay():
+            self._require_current()
             queues, done = {}, set()
             for index, launch in enumerate(launches):
                 queues.setdefault(launch.branch, []).append(index)
@@ -107,4 +117,4 @@ class EmulatedDriver:
         return received, lambda: np.copyto(received, staging)
 
     def synchronize(self):
-        pass
+        self._require_current()

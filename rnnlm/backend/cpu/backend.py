@@ -16,7 +16,7 @@ from rnnlm.backend.cpu.packing import BLOCK_ROWS
 from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, Crew, chain
 from rnnlm.backend.cpu.simd import LINE
 from rnnlm.backend.formula import Formula, zero
-from rnnlm.backend.plain import Backend, Reorder, Softmax, as_list, unwrap_rows
+from rnnlm.backend.plain import Backend, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
 from rnnlm.backend.recurrence import Recurrence, Step
 
@@ -190,27 +190,16 @@ class CpuBackend(Backend):
         )
         self._start("softmax", softmax.join_slabs, 16 * tops.size, logprob=logprob, tops=tops, masses=masses)
 
-    def group_order(self, classes: Array, count: int) -> tuple[Reorder, Reorder]:
-        order, inverse, places = (
-            self.zeros(rows, 1, np.uint32) for rows in (len(classes), len(classes), count)
-        )
+    def sort_rows(self, order: Array, inverse: Array, classes: Array, count: int) -> None:
+        places = self.zeros(count, 1, np.uint32)
         self._start("sort", grouped.sort_rows, 1, order=order, inverse=inverse, keys=classes, places=places)
-        return lambda rows: self.take(rows, order), lambda rows: self.take(rows, inverse)
 
     def grouped_logits(self, logits: Array, x: Array, weight: Array, class_range: Array) -> None:
         self._by_groups(class_range, (ROWS, WORDS, WHOLE), logits, x, weight.T)
 
-    def logits_backward(
-        self,
-        job: Softmax,
-        x: Array,
-        weight: Array,
-        gradients: tuple[Array, Array, Array],
-        accumulate: tuple[bool, bool],
+    def grouped_backward(
+        self, job: Softmax, x: Array, weight: Array, gradients: Sequence[Array], accumulate: tuple[bool, bool]
     ) -> None:
-        if job.class_range is None:
-            super().logits_backward(job, x, weight, gradients, accumulate)
-            return
         for gradient, adding in zip(gradients[1:], accumulate, strict=True):
             if not adding:
                 self.map(zero, gradient)

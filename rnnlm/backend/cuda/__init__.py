@@ -2,11 +2,15 @@
 
 import ctypes
 import os
+import tempfile
 from pathlib import Path
 
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import RnnlmError
 from rnnlm.files import cache_directory
+
+OLDEST_FOR_CUDA_13 = 75  # compute capability: a V100, a P100 or a GTX 10xx needs CUDA 12
+_CAPABILITY_ATTRIBUTES = 75, 76  # CUdevice_attribute: major, minor
 
 
 def has_nvidia_gpu() -> bool:
@@ -36,21 +40,50 @@ def gpu_count() -> int:
     return 0 if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
+def compute_capability(number: int) -> int | None:
+    """Of the GPU with this number, as 10 * major + minor."""
+    if number >= gpu_count():
+        return None
+    library, device, digits = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0), [ctypes.c_int(0), ctypes.c_int(0)]
+    library.cuDeviceGet(ctypes.byref(device), number)
+    for digit, attribute in zip(digits, _CAPABILITY_ATTRIBUTES, strict=True):
+        library.cuDeviceGetAttribute(ctypes.byref(digit), attribute, device)
+    return 10 * digits[0].value + digits[1].value or None
+
+
+def _choose_cupy_cache() -> None:
+    """CuPy checks what it reads from its cache, but fails when it cannot write there."""
+    try:
+        # CuPy's own choice is in the home directory, which may be read-only.
+        directory = os.environ.setdefault("CUPY_CACHE_DIR", str(cache_directory("cupy")))
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=directory) as trial:
+            trial.write(bytes(4 << 20))
+    except OSError:
+        # Nothing will be written, but CuPy still wants a directory that exists.
+        os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR=os.sep)
+
+
 def open_gpu(number: int, precision: str, profile: bool = False) -> Backend:
     major = driver_major()
     if major is None or major < 12:
         raise RnnlmError(
             "no NVIDIA driver for CUDA 12 or later was found: install one, or use device = 'cpu'"
         )
-    install = f"run pip install '.[cuda{min(major, 13)}]' in rnnlm's source directory"
-    # CuPy's own choice is in the home directory, which may be read-only.
-    os.environ.setdefault("CUPY_CACHE_DIR", str(cache_directory("cupy")))
+    old_card = (compute_capability(number) or OLDEST_FOR_CUDA_13) < OLDEST_FOR_CUDA_13
+    install = f"run pip install '.[cuda{12 if old_card else min(major, 13)}]' in rnnlm's source directory"
+    _choose_cupy_cache()
     try:
         import cupy
     except ImportError as error:
         raise RnnlmError(
             f"CuPy is missing or does not load ({str(error).strip()[:200]}): {install}"
         ) from error
+    if old_card and cupy.cuda.runtime.runtimeGetVersion() >= 13000:
+        raise RnnlmError(
+            f"CUDA 13 cannot compile for cuda:{number}, whose compute capability is below 7.5: "
+            f"run pip uninstall cupy-cuda13x, then {install}"
+        )
     from rnnlm.backend.cuda.backend import CudaBackend
     from rnnlm.backend.cuda.driver import Driver
 

@@ -52,6 +52,7 @@ class CudaBackend(Backend):
         return super().extent(rows if rows == 1 else round_up(rows, 8), columns)
 
     def allocate(self, elements: int, dtype: Any) -> Array:
+        self.driver.activate()
         try:
             return super().allocate(elements, dtype)
         except MemoryError as error:
@@ -60,20 +61,32 @@ class CudaBackend(Backend):
                 "size, or choose another device"
             ) from error
 
+    def upload(self, array: Array, values: np.ndarray | float) -> None:
+        self.driver.activate()
+        super().upload(array, values)
+
+    def download(self, array: Array) -> np.ndarray:
+        self.driver.activate()
+        return super().download(array)
+
     def channel(self, staging: np.ndarray) -> tuple[Array, Callable[[], None]]:
+        self.driver.activate()
         return self.driver.channel(staging)
 
     def synchronize(self) -> None:
+        self.driver.activate()
         self.driver.synchronize()
 
     def sum_over_workers(self, world: Any) -> Callable[[Array], None]:
         super().sum_over_workers(world)  # every rank takes part in its check
+        self.driver.activate()
         return nccl.summing_over_ranks(world.rank, world.size, world.bcast)
 
     def memory_bytes(self) -> int:
         return self.driver.memory_bytes
 
     def new_program(self) -> Program:
+        self.driver.activate()  # recording compiles, and may time kernels
         return TimedProgram(self.driver) if self.profile else GraphProgram(self.driver)
 
     def verify(self, subject: object, compute: Callable[[Backend], Mapping[str, np.ndarray]]) -> None:
@@ -167,16 +180,46 @@ class CudaBackend(Backend):
 
     def softmax(self, job: Softmax) -> None:
         rows, columns = job.logits.shape
-        threads = 128 if columns <= 2048 else 256 if columns <= 12288 else 1024
+        usual = columns if job.class_range is None else min(columns, 1024)  # in a row
+        threads = 128 if usual <= 2048 else 256 if usual <= 12288 else 1024
         constants: Constants = {
             "THREADS": threads,
-            "HELD": min(ceil_div(columns, 4 * threads), 12 if threads < 1024 else 9),
-            "BANDED": job.class_range is not None,
+            "HELD": min(ceil_div(usual, 4 * threads), 12 if threads < 1024 else 9),
+            "BY_CLASS": job.class_range is not None,
             "LEARNING": job.gradient is not None,
             "ROUNDED": job.gradient is not None and job.gradient.dtype == BFLOAT16,
         }
         reads = [job.logits, job.bias, job.targets, job.class_range, job.weights]
         self.start("softmax", "softmax.cu", constants, rows, [job.logprob, job.gradient], reads, [columns])
+
+    def sort_rows(self, order: Array, inverse: Array, classes: Array, count: int) -> None:
+        rows = len(classes)
+        self.start(
+            "sort", "sort.cu", {"THREADS": 64}, ceil_div(rows, 64), [order, inverse], [classes], [rows]
+        )
+
+    def grouped_logits(self, logits: Array, x: Array, weight: Array, class_range: Array) -> None:
+        constants: Constants = {"LOGITS": True, "THREADS": 128, "BLOCKS_FOR_A_ROW": 4}
+        self._grouped(constants, 4 * len(x), [logits], [x, weight, class_range], weight)
+
+    def grouped_backward(
+        self, job: Softmax, x: Array, weight: Array, gradients: Sequence[Array], accumulate: tuple[bool, bool]
+    ) -> None:
+        d_x, *d_parameters = gradients
+        blocks = len(x) * ceil_div(x.shape[1], 128)
+        constants: Constants = {"INPUT_GRADIENT": True, "THREADS": 128}
+        self._grouped(constants, blocks, [d_x], [job.gradient, weight, job.class_range], weight)
+        constants = {"THREADS": 128, "ADD_TO_WEIGHT": accumulate[0], "ADD_TO_BIAS": accumulate[1]}
+        with self.side_stream():
+            self._grouped(constants, len(weight), d_parameters, [job.gradient, x, job.class_range], weight)
+
+    def _grouped(
+        self, constants: Constants, blocks: int, writes: list[Array], reads: list[Array], weight: Array
+    ) -> None:
+        constants |= {"ROUNDED": weight.dtype == BFLOAT16}
+        self.start(
+            "grouped matmul", "grouped.cu", constants, blocks, writes, reads, [len(reads[0]), *weight.shape]
+        )
 
     def recur(self, layer: Recurrence) -> None:
         if not (isinstance(layer, FusedRecurrence) and Persistent.forward(self, layer).record()):

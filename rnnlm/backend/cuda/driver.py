@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ class Driver:
     def __init__(self, cupy: Any, number: int) -> None:
         self.xp = cupy
         self._device = cupy.cuda.Device(number)
-        self._device.use()
+        self.activate()
         properties = cupy.cuda.runtime.getDeviceProperties(number)
         self.name = f"cuda:{number} ({properties['name'].decode()})"
         self.capability: int = 10 * properties["major"] + properties["minor"]
@@ -33,19 +34,27 @@ class Driver:
         self.fingerprint = repr((properties["name"], self.multiprocessors, versions))
         self.compiled = functools.cache(self._compile)
 
+    def activate(self) -> None:
+        """The current device belongs to the thread, and another model may have changed it."""
+        self._device.use()
+
     def address(self, array: Array) -> int:
         return array.data.ptr
 
     def _compile(self, kernel: source.Kernel) -> Any:
         function = self.xp.RawKernel(source.read("device.cuh") + kernel.source, kernel.name, NVRTC_OPTIONS)
-        function.compile()
+        try:
+            function.compile()
+        except OSError:  # the cache's disk has filled up
+            os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+            function.compile()
         if kernel.shared_bytes > 48 << 10:
             function.max_dynamic_shared_size_bytes = kernel.shared_bytes
         return function
 
     def resident_blocks(self, kernel: source.Kernel) -> int:
         """How many blocks can run at once."""
-        self._device.use()  # this may be a compiler's thread
+        self.activate()  # this may be a compiler's thread
         function = self.compiled(kernel).kernel.ptr
         if kernel.cluster == 1:
             occupancy = self.xp.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
@@ -108,6 +117,7 @@ class Driver:
         turns = itertools.cycle(range(UPLOAD_SLOTS))
 
         def send() -> None:
+            self.activate()
             slot, stream = next(turns), cuda.get_current_stream()
             if slot % half == 0:
                 copied[slot // half].synchronize()

@@ -47,7 +47,7 @@ class Plan:
         return self.units * (self.split if self.backward else self.gates)
 
     @property
-    def bands(self) -> int:
+    def row_tiles(self) -> int:
         return ceil_div(self.rows, 16)
 
     @property
@@ -60,13 +60,13 @@ class Plan:
 
     @property
     def shared_bytes(self) -> int:
-        sums = 2 * self.warps * 8 * (self.bands * 16 + 4) * 4
+        sums = 2 * self.warps * 8 * (self.row_tiles * 16 + 4) * 4
         return sums + (2 * self.tiles * self.split * 8 * self.units * 8 if self.split > 1 else 0)
 
     @property
     def spilled(self) -> int:
         """Roughly how many of a thread's values find no register."""
-        registers = (8 * self.bands + 4) * self.chunks + 4 * self.bands + 44
+        registers = (8 * self.row_tiles + 4) * self.chunks + 4 * self.row_tiles + 44
         return max(0, registers - min(255, 2048 // round_up(self.warps, 4)))
 
     def fits(self, multiprocessors: int) -> bool:
@@ -82,7 +82,7 @@ class Plan:
     def cost(self) -> float:
         """Microseconds a step, roughly."""
         kilobytes = self.block_chunks * 64 * min(8, self.group_sequences) / 1024
-        tile = 0.25 + 0.012 * kilobytes + 0.002 * self.bands * self.chunks * round_up(self.warps, 4)
+        tile = 0.25 + 0.012 * kilobytes + 0.002 * self.row_tiles * self.chunks * round_up(self.warps, 4)
         tile += 0.25 * (self.split > 1) + 0.005 * self.warps + 0.01 * self.spilled
         return self.launches * max(0.7 + tile, self.tiles * tile) + 0.001 * self.blocks
 

@@ -1,4 +1,4 @@
-"""A program on the GPU: one CUDA graph, with the launches that were set aside on branches of their own."""
+"""A program on the GPU: one CUDA graph, in which each side stream is a branch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -54,6 +54,7 @@ class GraphProgram(Program):
         self._graphs: dict[tuple[str, ...], Callable[[], None]] = {}
 
     def run(self, *options: str) -> None:
+        self._driver.activate()
         if options not in self._graphs:
             launches = self.chosen(options)
             if not launches:
@@ -70,6 +71,7 @@ class TimedProgram(Program):
         self._driver = driver
 
     def run(self, *options: str) -> None:
+        self._driver.activate()
         launches = self.chosen(options)
         for launch, seconds in zip(launches, self._driver.time_each(launches), strict=True):
             self._seconds[launch.section, launch.name] += seconds

@@ -1,21 +1,22 @@
 // One block a row: bias, softmax, the target's log probability and the gradient.
-// Matrices: logprob, gradient, logits, bias, targets, band, weights. Numbers: columns.
+// Matrices: logprob, gradient, logits, bias, targets, class ranges, weights. Numbers: columns.
 // Each thread keeps its first HELD groups of scores in registers, so most rows are read once.
 
 constexpr int WIDTH = 4, STRIDE = THREADS * WIDTH;
 
 KERNEL NAME(const Arguments args) {
   const Matrix &logits = args.matrices[2], &bias = args.matrices[3];
-  const int row = blockIdx.x, columns = args.numbers[0], start = threadIdx.x * WIDTH;
+  const int row = blockIdx.x, columns = args.numbers[0];
   const int target = *args.matrices[4].row<int>(row);
-  const int first = BANDED ? args.matrices[5].row<int>(row)[0] : 0;
-  const int end = BANDED ? args.matrices[5].row<int>(row)[1] : columns;
+  const int first = BY_CLASS ? args.matrices[5].row<int>(row)[0] : 0;
+  const int end = BY_CLASS ? args.matrices[5].row<int>(row)[1] : columns;
+  const int start = first / WIDTH * WIDTH + threadIdx.x * WIDTH;
   const float nothing = __uint_as_float(0xFF800000);
   const float target_score = logits.row<float>(row)[target] + bias.row<float>(0)[target];
 
   // Rows are padded to whole groups, so the last group can be read in one access too.
   const auto scores_at = [&](int column) {
-    const int count = column >= columns ? 0 : columns == 1 ? 1 : WIDTH;
+    const int count = column >= end ? 0 : columns == 1 ? 1 : WIDTH;
     Group<float, WIDTH> scores = load<WIDTH>(logits, false, row, column, count);
     const Group<float, WIDTH> biases = load<WIDTH>(bias, false, 0, column, count);
 #pragma unroll
@@ -29,7 +30,7 @@ KERNEL NAME(const Arguments args) {
   const auto visit = [&](auto action) {
 #pragma unroll
     for (int k = 0; k < HELD; ++k) action(held[k], start + k * STRIDE);
-    for (int column = start + HELD * STRIDE; column < columns; column += STRIDE) action(scores_at(column), column);
+    for (int column = start + HELD * STRIDE; column < end; column += STRIDE) action(scores_at(column), column);
   };
 
   float largest = nothing, total = 0;
@@ -50,6 +51,6 @@ KERNEL NAME(const Arguments args) {
   visit([&](Group<float, WIDTH> scores, int column) {
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) scores.at[i] = __expf(scores.at[i] - largest) * scale - (column + i == target ? weight : 0.0f);
-    store(args.matrices[1], ROUNDED, row, column, columns - column, scores);
+    store(args.matrices[1], ROUNDED, row, column, end - column, scores);
   });
 }
