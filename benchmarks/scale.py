@@ -1,6 +1,6 @@
 """Time and peak memory of the path from text to batches, as the text grows.
 
-Each figure comes from a fresh process on one core. Needs about 2 GB of temporary disk.
+Each figure comes from a fresh process on one core. Needs about 1 GB of temporary disk.
 """
 
 import multiprocessing
@@ -87,7 +87,7 @@ def main(millions: tuple[int, ...], one_line: bool) -> None:
     with tempfile.TemporaryDirectory() as directory, fresh:
         os.environ["RNNLM_CACHE_DIR"] = directory
         path = Path(directory, "text.txt")
-        for size in millions or (15, 150):
+        for size in millions or (10, 100):
             fresh.submit(write_text, path, size, one_line).result()
             print(fresh.submit(prepare, path).result(), flush=True)
             for mode in "stream", "sentence":

@@ -276,9 +276,8 @@ def _decode(blocks: Iterable[bytes], name: str) -> Iterator[str]:
                 if number == 0 and re.match(start, block, re.DOTALL):
                     raise InputError(f"{name} is {kind}, where a text file is expected: {remedy}") from error
             line = lines_done + len((error.object[: error.start] + b".").splitlines())
-            raise InputError(
-                f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8"
-            ) from error
+            fault = "this has zero bytes, as UTF-16 does" if b"\0" in block else "this is not UTF-8 text"
+            raise InputError(f"{name}, line {line}: {fault}; save the file as UTF-8") from error
         lines_done += text.count("\n")
         # Files joined by `cat` have byte-order marks in the middle too.
         yield text.replace("\ufeff", "")
