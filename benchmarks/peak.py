@@ -1,36 +1,37 @@
-"""The cores' peak rate of float32 multiply-adds, with every operand in a register."""
+"""The cores' peak rate in a precision: a product's innermost loop, with its operands in the nearest cache."""
 
 import functools
 import time
+from types import ModuleType
 
-from rnnlm.backend.cpu.arguments import Matrix, Work, at
-from rnnlm.backend.cpu.backend import CpuBackend
+from rnnlm.backend.cpu.arguments import Matrix, Work, at, part
+from rnnlm.backend.cpu.backend import NUMBER_FORMATS, CpuBackend
 from rnnlm.backend.cpu.machine import PANEL
-from rnnlm.backend.cpu.simd import load_like, store, zero_panel
+from rnnlm.backend.cpu.tiles import Cursor, Tile, multiply_tile
 
-ROUNDS, CHAINS = 2_000_000, 6
+ROUNDS, WORDS = 4000, 128
 
 
-def _multiply_and_add(thread: int, threads: int, memory: Matrix, rounds: int) -> None:
-    place, zeros = at(memory, thread, 0), zero_panel()
-    factor, a = load_like(place, PANEL, zeros), load_like(place + 4, PANEL, zeros)
-    b, c = load_like(place + 8, PANEL, zeros), load_like(place + 12, PANEL, zeros)
-    d, e = load_like(place + 16, PANEL, zeros), load_like(place + 20, PANEL, zeros)
-    f = load_like(place + 24, PANEL, zeros)
-    for _ in range(rounds):
-        a, b, c = a * factor + factor, b * factor + factor, c * factor + factor
-        d, e, f = d * factor + factor, e * factor + factor, f * factor + factor
-    store(place, PANEL, a + b + c + d + e + f)
+def _repeat_a_tile(thread: int, threads: int, memory: Matrix, number_format: ModuleType) -> None:
+    first_row = thread * (memory.rows // threads)
+    c = part(memory, first_row, first_row + number_format.TILE_ROWS, 0, PANEL)
+    b = at(memory, first_row + 8, 0)
+    for _ in range(ROUNDS):
+        multiply_tile(Tile(c, b, 4 * WORDS, b, WORDS, False, b, 0), Cursor(b, b, b, b, 0), number_format)
 
 
 @functools.cache
-def peak_flops() -> float:
-    backend, seconds = CpuBackend("float32"), []
+def peak_flops(precision: str = "float32") -> float:
+    backend, seconds = CpuBackend(precision), []
+    number_format = NUMBER_FORMATS[backend.precision]
     with backend.record() as program:
-        memory = backend.zeros(backend.threads, 2 * PANEL)
-        backend.launch("peak", Work.of(_multiply_and_add, backend.threads, memory=memory, rounds=ROUNDS))
-    for _ in range(100):
+        memory = backend.zeros(backend.threads * 2 * WORDS, PANEL)
+        backend.launch(
+            "peak", Work.of(_repeat_a_tile, backend.threads, memory=memory, number_format=number_format)
+        )
+    for _ in range(50):
         started = time.perf_counter()
         program.run()
         seconds.append(time.perf_counter() - started)
-    return 2 * ROUNDS * CHAINS * PANEL * backend.threads / min(seconds)
+    products = ROUNDS * WORDS * number_format.PER_WORD * number_format.TILE_ROWS * PANEL
+    return 2 * products * backend.threads / min(seconds)

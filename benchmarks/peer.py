@@ -3,6 +3,10 @@
 A mode is a precision (float32, tf32, float16 or bfloat16), then any of "+compile" (the layers around the
 recurrence, which itself cannot be compiled), "+compile-update" and "+graph" (one CUDA graph a step). The text
 is already on the device, and float16 is spared its loss scaling: both favour the peer.
+
+For a large vocabulary the embedding has sparse gradients, and the output is a sampled softmax or, with
+"+adaptive", PyTorch's adaptive softmax. Its rows are updated by SparseAdam, or under "+compile-update" by a
+compiled form of it. Neither decays or moves the rows that a batch leaves out, as rnnlm does.
 """
 
 import functools
@@ -67,6 +71,9 @@ class Model(nn.Module):
         x, after = stack(x, tuple(state) if self.case.cell == "lstm" else state[0])
         return x, list(after) if self.case.cell == "lstm" else [after]
 
+    def look_up(self, targets: Tensor) -> tuple[Tensor, ...]:
+        return ()
+
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         dropped = self.drop(hidden)
         loss = F.cross_entropy(self.output(dropped).flatten(0, 1).float(), targets.flatten())
@@ -79,13 +86,109 @@ class Model(nn.Module):
         return loss
 
 
+class LargeVocabularyModel(Model):
+    def __init__(self, case: Case, adaptive: bool) -> None:
+        nn.Module.__init__(self)
+        self.case, self.adaptive = case, adaptive
+        self.embedding = nn.Embedding(case.vocabulary, case.embedding, sparse=True)
+        self.stacks = nn.ModuleList([nn.LSTM(case.embedding, case.hidden[0])])
+        self.input_norm = nn.LayerNorm(case.embedding)
+        self.top = nn.Sequential(
+            nn.Linear(case.hidden[0], case.embedding, False), nn.LayerNorm(case.embedding)
+        )
+        nn.init.uniform_(self.embedding.weight, -0.05, 0.05)
+        if adaptive:
+            cutoffs = [cutoff for cutoff in (2000, 10_000, 50_000) if cutoff < case.vocabulary]
+            self.output = nn.AdaptiveLogSoftmaxWithLoss(case.embedding, case.vocabulary, cutoffs)
+            return
+        self.bias = nn.Embedding(case.vocabulary, 1, sparse=True)
+        odds = torch.from_numpy(case.frequencies**0.75)
+        self.register_buffer("cumulative", (odds / odds.sum()).cumsum(0)[:-1])
+        self.register_buffer("corrections", -(odds * case.samples / odds.sum()).log().float())
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.input_norm(self.embedding(ids))
+
+    def look_up(self, targets: Tensor) -> tuple[Tensor, ...]:
+        """The further arguments of `loss`. Sparse gradients cannot be compiled."""
+        if self.adaptive:
+            return ()
+        samples = torch.searchsorted(self.cumulative, torch.rand(self.case.samples, device=targets.device))
+        ids = torch.cat([samples, targets.flatten()])
+        return samples, self.embedding(ids), self.bias(ids)[:, 0]
+
+    def loss(self, hidden: Tensor, targets: Tensor, *looked_up: Tensor) -> Tensor:
+        x, targets, count = self.top(hidden.flatten(0, 1)), targets.flatten(), self.case.samples
+        if self.adaptive:
+            # Its buffers take the input's type, which must be that of its products.
+            return self.output(
+                x.to(
+                    torch.get_autocast_dtype(x.device.type)
+                    if torch.is_autocast_enabled(x.device.type)
+                    else x.dtype
+                ),
+                targets,
+            ).loss
+        samples, rows, biases = looked_up
+        own = (x * rows[count:]).sum(1) + biases[count:]
+        others = F.linear(x, rows[:count], biases[:count] + self.corrections[samples]).float()
+        others = others.masked_fill(samples == targets[:, None], -1e30)
+        return (torch.logaddexp(others.logsumexp(1), own) - own).mean()
+
+
+def _adam_on_rows(
+    weight: Tensor, mean: Tensor, power: Tensor, ids: Tensor, gradient: Tensor, scale: Tensor, rate: float
+) -> None:
+    gradient = gradient / scale
+    mean[ids] = new_mean = mean[ids].lerp(gradient, 0.1)
+    power[ids] = new_power = power[ids].lerp(gradient * gradient, 0.01)
+    weight[ids] = weight[ids] - rate * new_mean / (new_power.sqrt() + 1e-8)
+
+
+def _sparse_update(
+    tables: list[Tensor],
+    weights: list[Tensor],
+    optimizer: torch.optim.Optimizer,
+    lrate: float,
+    compiled: bool,
+) -> Callable[[], None]:
+    sparse_adam = torch.optim.SparseAdam(tables, lrate)
+    moments = [(torch.zeros_like(table), torch.zeros_like(table)) for table in tables] if compiled else []
+    adam_on_rows = torch.compile(_adam_on_rows, dynamic=True) if compiled else None
+
+    @torch.no_grad()
+    def update() -> None:
+        for table in tables:
+            table.grad = table.grad.coalesce()
+        gradients = [weight.grad for weight in weights] + [table.grad.values() for table in tables]
+        optimizer.grad_scale = scale = (nn.utils.get_total_norm(gradients, foreach=True) / CLIP).clamp(min=1)
+        optimizer.step()
+        for index, table in enumerate(tables):
+            if compiled:
+                ids, rows = table.grad.indices()[0].clone(), table.grad.values().clone()
+                adam_on_rows(table.data, *moments[index], ids, rows, scale, lrate)
+            else:
+                table.grad.values().div_(scale)
+        if not compiled:
+            sparse_adam.step()
+        sparse_adam.zero_grad()
+
+    return update
+
+
 def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[], None]:
     """Return a function that trains on the next window of `ids`, [time, sequence]."""
     warnings.filterwarnings("ignore", "RNN module weights are not part")
     precision, *extras = mode.split("+")
     torch.set_flush_denormal(True)
-    model, text = Model(case).to(device), torch.from_numpy(ids).long().to(device)
-    weights, decay, lrate = list(model.parameters()), AWD_WEIGHT_DECAY * case.awd, LRATES[case.optimizer]
+    model = (LargeVocabularyModel(case, "adaptive" in extras) if case.samples else Model(case)).to(device)
+    text, decay, lrate = (
+        torch.from_numpy(ids).long().to(device),
+        AWD_WEIGHT_DECAY * case.awd,
+        LRATES[case.optimizer],
+    )
+    tables = [module.weight for module in model.modules() if getattr(module, "sparse", False)]
+    weights = [weight for weight in model.parameters() if not any(weight is table for table in tables)]
     if case.optimizer == "sgd":
         optimizer = torch.optim.SGD(weights, lrate, weight_decay=decay, fused=True)
     else:
@@ -108,7 +211,9 @@ def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[],
         loss_of = torch.compile(loss_of, dynamic=False)
         if case.awd:
             embed, drop = torch.compile(embed, dynamic=False), torch.compile(drop, dynamic=False)
-    if "compile-update" in extras:
+    if tables:
+        update = _sparse_update(tables, weights, optimizer, lrate, "compile-update" in extras)
+    elif "compile-update" in extras:
         compiled = torch.compile(sgd_update, dynamic=False)
         update = lambda: compiled([weight.grad for weight in weights])  # noqa: E731
 
@@ -130,7 +235,7 @@ def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[],
             for index, (stack, state) in enumerate(zip(model.stacks, states, strict=True)):
                 x, after = model.recur(stack, drop(x) if index else x, state)
                 ends += after
-            loss = loss_of(x, window[1:])
+            loss = loss_of(x, window[1:], *model.look_up(window[1:]))
         loss.backward()
         update()
         with torch.no_grad():

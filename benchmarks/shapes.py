@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Case:
@@ -14,6 +16,8 @@ class Case:
     cell: str = "lstm"
     vocabulary: int = 10_000
     optimizer: str = "sgd"
+    # A tied, layer-normed model with a sampled softmax, on made-up text whose words follow Zipf's law.
+    samples: int = 0
 
     @property
     def tokens(self) -> int:
@@ -24,7 +28,18 @@ class Case:
         gates = {"lstm": 4, "gru": 3}.get(self.cell, 1)
         inputs = (self.embedding, *self.hidden[:-1])
         recurrent = sum(gates * size * (size + x) for x, size in zip(inputs, self.hidden, strict=True))
+        if self.samples:
+            return 6 * (recurrent + self.embedding * (self.hidden[-1] + self.samples))
         return 6 * (recurrent + self.hidden[-1] * self.vocabulary)
+
+    @property
+    def frequencies(self) -> np.ndarray:
+        odds = 1 / np.arange(1, self.vocabulary + 1)
+        return odds / odds.sum()
+
+
+def _sampled(words: int) -> Case:
+    return Case(256, (512,), 32, batch_size=128, vocabulary=words, optimizer="adamw", samples=2048)
 
 
 CASES = {
@@ -35,6 +50,8 @@ CASES = {
     # Where cuDNN is strongest. Its own persistent kernel takes one float16 layer with round sizes.
     "batch-128": Case(650, (650, 650), 35, 0.5, batch_size=128),
     "hidden-1024": Case(1024, (1024,), 35, 0.5, batch_size=32),
+    # Real vocabularies: 100 English novels have 86,000 words, and 100 Polish ones 314,000.
+    **{f"sampled-{thousands}k": _sampled(1000 * thousands) for thousands in (10, 86, 314, 400)},
     # Other sizes. No kernel has a special case for them, but block sizes were compared on some.
     "odd": Case(123, (331,), 27, 0.2, batch_size=13, vocabulary=7001),
     "batch-1": Case(128, (256,), 50, batch_size=1),
@@ -46,8 +63,11 @@ CASES = {
     # Nothing was tuned on these.
     "wide": Case(421, (877,), 11, 0.25, batch_size=57, vocabulary=20_011),
     "relu": Case(77, (155, 155), 25, 0.1, batch_size=7, cell="relu", vocabulary=4000),
+    # For trying the scripts.
+    "tiny": Case(7, (9,), 4, batch_size=3, vocabulary=23, optimizer="adamw", samples=8),
 }
 
+ZIPF_EPOCH_TOKENS = 15_000_000  # sets how often rnnlm checks its sampled loss against the exact one
 CLIP = 0.25
 LRATES = {"sgd": 1.0, "adamw": 0.001}
 AWD = {"word_dropout": 0.1, "weight_dropout": 0.5, "ar": 2.0, "tar": 1.0}

@@ -2,7 +2,7 @@
 
     python benchmarks/training.py --device cpu small medium
 
-A step is reading, forward, backward, clipping and the update, on PTB's training text. Each contender has a
+A step is forward, backward, clipping and the update, on word ids in memory. Each contender has a
 process of its own, so that peak memory is its own. All are warmed up first, then timed in turns.
 """
 
@@ -14,37 +14,32 @@ import os
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from shapes import AWD, AWD_WEIGHT_DECAY, CASES, CLIP, LRATES, Case
+from shapes import AWD, AWD_WEIGHT_DECAY, CASES, CLIP, LRATES, ZIPF_EPOCH_TOKENS, Case
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
+TEXT_TOKENS = 900_000
 Step = Callable[[], None]
 _prepared: dict[str, Any] = {}  # in a contender's process: by mode, a cached maker of (step, wait)
 
 
-def open_reader(case: Case, text: Path, window: int):
-    from rnnlm.config import DataConfig
-    from rnnlm.corpus.tokens import tokenize
-    from rnnlm.corpus.vocab import build_vocabulary
-    from rnnlm.reader import Reader
-
-    vocabulary = build_vocabulary(
-        DataConfig(train=str(text), valid="", vocab_size=case.vocabulary), [text], None
-    )
-    return Reader(
-        tokenize([text], vocabulary, "skip"),
-        vocabulary,
-        mode="stream",
-        sequences=case.batch_size,
-        window=window,
-    )
+def text_ids(case: Case, text: Path) -> np.ndarray:
+    """[time, sequence]"""
+    shape = TEXT_TOKENS // case.batch_size, case.batch_size
+    if case.samples:
+        return np.random.default_rng(0).choice(case.vocabulary, shape, p=case.frequencies).astype(np.int32)
+    words = text.read_text(encoding="utf-8").replace("\n", " </s> ").split()
+    ids = {word: rank for rank, (word, _) in enumerate(Counter(words).most_common(case.vocabulary - 1))}
+    stream = np.array([ids.get(word, len(ids)) for word in words], np.int32)
+    return np.ascontiguousarray(np.resize(stream, shape[::-1]).T)
 
 
 def build_train_step(case: Case, backend):
@@ -57,22 +52,31 @@ def build_train_step(case: Case, backend):
     from rnnlm.training.state import TrainingState
 
     keys = {"cell": case.cell, "embedding": case.embedding, "hidden": case.hidden, "dropout": case.dropout}
-    model = ModelSettings(**keys, tied=case.awd, locked_dropout=case.awd, **(AWD if case.awd else {}))
-    graph = Graph(layer_configs(model), Lexicon(np.ones(case.vocabulary)))
+    if case.samples:
+        keys |= {"output": "sampled", "samples": case.samples}
+    keys |= {"tied": case.awd or case.samples > 0, "layer_norm": case.samples > 0, "locked_dropout": case.awd}
+    model = ModelSettings(**keys, **(AWD if case.awd else {}))
+    graph = Graph(layer_configs(model), Lexicon(case.frequencies * ZIPF_EPOCH_TOKENS))
     weights = Weights(backend, graph.tensors)
     weights.upload(initial_values(graph.starting_tensors(0.05), seed=0))
     optimizer = (
         Sgd(weight_decay=AWD_WEIGHT_DECAY * case.awd) if case.optimizer == "sgd" else AdamW(weight_decay=0.01)
     )
-    return TrainStep(TrainingState(graph, weights, Shape(case.bptt, case.batch_size), optimizer, clip=CLIP))
+    shape = Shape(case.bptt, case.batch_size)
+    return TrainStep(
+        TrainingState(graph, weights, shape, optimizer, clip=CLIP, epoch_tokens=ZIPF_EPOCH_TOKENS)
+    )
 
 
 def prepare_rnnlm(case: Case, modes: list[str], device: str, text: Path) -> str:
     from rnnlm.backend import open_backend
+    from rnnlm.reader import Batch
 
     backend = open_backend(device, modes[0])
-    train_step, reader = build_train_step(case, backend), open_reader(case, text, case.bptt)
-    batches = itertools.chain.from_iterable(reader.batches() for _ in itertools.count())
+    train_step, ids = build_train_step(case, backend), text_ids(case, text)
+    ones = np.ones((case.bptt, case.batch_size), np.int32)
+    windows = (ids[start : start + case.bptt + 1] for start in range(0, len(ids) - case.bptt - 1, case.bptt))
+    batches = itertools.cycle(Batch(window[:-1], window[1:], ones, ones) for window in windows)
 
     def wait() -> None:
         assert np.isfinite(train_step.state.loss.mean_logprob())
@@ -88,7 +92,7 @@ def prepare_peer(case: Case, modes: list[str], device: str, text: Path) -> str:
     import peer
     import torch
 
-    ids = next(open_reader(case, text, 900_000 // case.batch_size).batches()).inputs
+    ids = text_ids(case, text)
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     notes = ""
     for mode in modes:
@@ -134,6 +138,12 @@ def steps_per_second(mode: str, seconds: float) -> float:
     return 1 / timed(max(2, round(seconds / timed(1))))
 
 
+def peak_flops(precision: str) -> float:
+    import peak
+
+    return peak.peak_flops(precision)
+
+
 def peak_megabytes() -> float:
     # Unlike ru_maxrss, this does not start from the parent's.
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
@@ -141,8 +151,10 @@ def peak_megabytes() -> float:
 
 def peer_modes(case: Case, device: str, precisions: list[str]) -> list[list[str]]:
     """The modes, grouped by process."""
-    compiled = ["+compile"] + ["+compile+compile-update"] * (case.optimizer == "sgd")
-    if device == "cpu":
+    compiled = ["+compile"] + ["+compile+compile-update"] * (case.optimizer == "sgd" or case.samples > 0)
+    if case.samples:  # sparse gradients have sizes that a CUDA graph cannot follow
+        compiled += ["+adaptive", "+adaptive+compile-update"]
+    if device == "cpu" or case.samples:
         return [[precision + extras] for precision in precisions for extras in ["", *compiled]]
     variants = [extras + graph for extras in ["", *compiled] for graph in ("", "+graph")]
     return [
@@ -160,7 +172,8 @@ class Contest:
         self.ours = {mode: self._enter(prepare_rnnlm, [mode]) for mode in args.precisions.split(",")}
         # These settings make PyTorch faster on a CPU: they stop malloc returning its buffers at each step.
         os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_="4000000000")
-        for modes in peer_modes(self.case, args.device, args.peer_precisions.split(",")):
+        chosen = [[mode] for mode in args.peer_modes.split(",")] if args.peer_modes else None
+        for modes in chosen or peer_modes(self.case, args.device, args.peer_precisions.split(",")):
             self.pools |= dict.fromkeys(modes, self._enter(prepare_peer, modes))
         del os.environ["MALLOC_MMAP_MAX_"], os.environ["MALLOC_TRIM_THRESHOLD_"]
 
@@ -168,11 +181,18 @@ class Contest:
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.ready.append(pool.submit(prepare, self.case, modes, self.args.device, self.args.text))
         if self.args.device == "cpu":
-            self.ready[-1].result()
+            self.ready[-1].exception()
         return pool
 
     def _speed(self, pool: ProcessPoolExecutor, mode: str) -> float:
-        return self.case.tokens * pool.submit(steps_per_second, mode, self.args.seconds).result()
+        """0 for a mode of the peer that fails, or that takes its process with it."""
+        try:
+            return self.case.tokens * pool.submit(steps_per_second, mode, self.args.seconds).result()
+        except RuntimeError as error:
+            if pool in self.ours.values():
+                raise
+            print(f"{self.name}, {mode}: {error}", file=sys.stderr)
+            return 0.0
 
     def rows(self) -> list[str]:
         """One for each of our precisions."""
@@ -191,13 +211,17 @@ class Contest:
         rows = []
         for own, pool in self.ours.items():
             ours = speeds[pool, own]
-            best, mode = max((speeds[self.pools[mode], mode], mode) for mode in rivals[own])
-            cells = [self.name, own, f"{ours:,.0f}", f"{best:,.0f}", mode, f"{ours / best:.2f}"]
+            best, mode = max(
+                ((speeds[self.pools[mode], mode], mode) for mode in rivals[own]), default=(0, "")
+            )
+            cells = [self.name, own, f"{ours:,.0f}"]
+            cells += [f"{best:,.0f}", mode, f"{ours / best:.2f}"] if best else ["failed", "", ""]
             flops = ours * self.case.flops_per_token
             if self.args.device == "cpu":
                 ran = [pool for mode, pool in self.pools.items() if first[mode]]
-                peaks = [pool.submit(peak_megabytes).result() for pool in (pool, *ran)]
-                cells += [f"{flops / self.args.peak:.0%}", f"{peaks[0]:,.0f} / {min(peaks[1:]):,.0f}"]
+                own_peak, *peaks = (pool.submit(peak_megabytes).result() for pool in (pool, *ran))
+                share = flops / pool.submit(peak_flops, own).result()
+                cells += [f"{share:.0%}", f"{own_peak:,.0f} / {min(peaks, default=0):,.0f}"]
             else:
                 cells += [f"{first.get('float32', 0):,.0f}", f"{flops / 1e9:,.0f}"]
             rows.append(f"| {' | '.join(cells)} |")
@@ -214,6 +238,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precisions", default="auto", help="rnnlm's, with commas")
     parser.add_argument("--peer-precisions", help="default: all that the device has")
+    parser.add_argument("--peer-modes", help="only these, with commas; see peer.py")
     parser.add_argument("--text", type=Path, default=ROOT / "data/ptb/ptb.train.txt")
     parser.add_argument("--seconds", type=float, help="for each timing")
     parser.add_argument("--rounds", type=int, default=5)
@@ -221,27 +246,25 @@ def main() -> None:
     on_gpu = args.device == "cuda"
     args.peer_precisions = args.peer_precisions or ("tf32,float16,bfloat16" if on_gpu else "float32,bfloat16")
     args.seconds = args.seconds or (0.1 if on_gpu else 1.0)
-    if not on_gpu:
-        from peak import peak_flops
-
-        args.peak = peak_flops()
     contests = (Contest(name, args) for name in args.cases)
     if on_gpu:
         # Compiling takes most of the time and hardly any of the GPU, so all contenders warm up at once.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         contests = list(contests)
         for future in [future for contest in contests for future in contest.ready]:
-            future.result()
+            future.exception()
     rows, names = [], {}
     for contest in contests:
-        names |= dict.fromkeys(future.result() for future in contest.ready)
+        for future in contest.ready[: len(contest.ours)]:
+            future.result()
+        names |= dict.fromkeys(future.result() for future in contest.ready if not future.exception())
         rows += (own_rows := contest.rows())
         print(*own_rows, sep="\n", file=sys.stderr)
     columns = ["case", "precision", "rnnlm", "PyTorch's best", "its mode", "ratio"]
     if on_gpu:
         columns += ["eager float32", "rnnlm GFLOP/s"]
     else:
-        columns += [f"share of {args.peak / 1e9:.0f} GFLOP/s", "peak MB, rnnlm / PyTorch's least"]
+        columns += ["share of the peak", "peak MB, rnnlm / PyTorch's least"]
     print(f"Tokens per second: {'; '.join(names)}\n")
     print(f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", *rows, sep="\n")
 
