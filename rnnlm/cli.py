@@ -76,9 +76,7 @@ def train(source: str, overrides: tuple[str, ...], profile: bool) -> None:
 @click.option("--config", "source", help="In place of --model and TEXT: that run's best model on data.test.")
 @click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Change a key of --config.")
 @click.option("--json", "as_json", is_flag=True, help="Print an object for each file, with the counts.")
-@click.option(
-    "--tune", metavar="VALID", type=PATH, help="Choose the numbers that you do not give on this text."
-)
+@click.option("--tune", metavar="VALID", type=PATH, help="Choose on this text each number not given.")
 @click.option("--tune-arpa", metavar="VALID", type=PATH, help="The same, for --arpa-weight alone.")
 @settings_options
 @device_options
@@ -89,10 +87,8 @@ def evaluate(as_json: bool, **options: Any) -> None:
     """
     from rnnlm.evaluation.text import evaluate_texts
 
-    job = parse_eval_options(**options)
-    for result in evaluate_texts(
-        job.models.members, job.texts, job.settings, job.tune_on, job.only_arpa_weight
-    ):
+    models, texts, settings, tune_on, only_arpa_weight = parse_eval_options(**options)
+    for result in evaluate_texts(models.members, texts, settings, tune_on, only_arpa_weight):
         print_lines([json.dumps(result.fields()) if as_json else f"{result.file}\t{result.ppl:f}"])
         click.echo(result.summary(), err=True)
 

@@ -30,7 +30,7 @@ def best_sentence(model):
 @pytest.mark.parametrize("decoder", ["flashlight", "pyctcdecode"])
 def test_the_model_settles_what_the_audio_leaves_open(tmp_path, monkeypatch, capsys, decoder):
     pytest.importorskip(decoder)
-    _, expected = best_sentence(rnnlm.load(save_tiny_model(tmp_path), device="cpu"))
+    _, expected = best_sentence(rnnlm.load(save_tiny_model(tmp_path, "graph"), device="cpu"))
     np.savez(tmp_path / "emissions.npz", tokens=TOKENS, first=emissions(), second=emissions())
     arguments = tmp_path / "emissions.npz", "--decoder", decoder, "--model", tmp_path, "--beam", 100
     monkeypatch.setattr(sys, "argv", ["decode.py", *map(str, arguments)])

@@ -10,7 +10,7 @@ import rnnlm
 from rnnlm.cli import main
 from rnnlm.corpus.units import SPACE, Pieces, train_sentencepiece
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.evaluation import scoring, static
+from rnnlm.evaluation import prefixes, scoring, static
 from rnnlm.evaluation.mixing import best_weight
 from rnnlm.model.file import SavedModel, build_graph
 
@@ -83,6 +83,21 @@ def test_a_long_stream_scores_as_one_sequence_would(tmp_path, monkeypatch, caplo
     assert result.ppl_known == pytest.approx(math.exp(-logprobs[known].mean()), rel=1e-6)
     # A GRU's unit that never forgets never leaves zero.
     assert ("remembers" in caplog.text) == (not forgets and kind in ("lstm", "graph"))
+
+
+@pytest.mark.parametrize("fewest_words", [0, 1000])
+@pytest.mark.parametrize("kind", ["lstm", "sampled-tied", "sigmoid"])
+def test_sentences_score_as_each_would_alone(tmp_path, monkeypatch, kind, fewest_words):
+    monkeypatch.setattr(prefixes, "FEWEST_WORDS", fewest_words)
+    monkeypatch.setattr(static, "BATCH_TOKENS", 64)
+    monkeypatch.setattr(scoring, "PASSAGE_TOKENS", 500)
+    model, random = rnnlm.load(save_tiny_model(tmp_path, kind), device="cpu"), np.random.default_rng(0)
+    lines = [" ".join(random.choice(["a", "b", "zebra"], random.integers(1, 12))) for _ in range(150)]
+    logprobs = np.concatenate([reference_logprobs(model.saved, line) for line in lines])
+    known = np.array([word != "zebra" for line in lines for word in (*line.split(), "</s>")])
+    result = model.perplexity(lines)
+    assert result.logprob == pytest.approx(logprobs.sum(), rel=3e-7)
+    assert result.ppl_known == pytest.approx(math.exp(-logprobs[known].mean()), rel=1e-6)
 
 
 def test_plain_output_and_config(tmp_path, text):

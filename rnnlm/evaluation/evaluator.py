@@ -49,6 +49,12 @@ class Evaluator:
         self.program.run()
         return network.context.backend.download(network.context.logprob).reshape(batch.targets.shape)
 
+    def begin(self, scores: Scores) -> None:
+        """Called before a passage's first batch."""
+
+    def finish(self, scores: Scores) -> None:
+        """Called after its last."""
+
     def score_into(self, scores: Scores, positions: np.ndarray) -> None:
         """Run the batch whose places, [T, B], hold these positions of the passage, or else PADDING."""
         used = positions != PADDING

@@ -16,6 +16,7 @@ from rnnlm.config.schema import Mode
 from rnnlm.corpus.tokens import TokenFile
 from rnnlm.evaluation.evaluator import PADDING, Evaluator, Scores, consecutive
 from rnnlm.evaluation.perplexity import Passage, is_stream
+from rnnlm.evaluation.prefixes import PrefixEvaluator, repays_sharing
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.parameters import Weights
@@ -65,9 +66,11 @@ class StaticScorer:
         evaluator = self._evaluator(*positions.shape)
         steps = evaluator.network.context.shape.steps
         positions = np.pad(positions, ((0, -len(positions) % steps), (0, 0)), constant_values=PADDING)
+        evaluator.begin(scores)
         for step in range(0, len(positions), steps):
             self.between_batches()
             evaluator.score_into(scores, positions[step : step + steps])
+        evaluator.finish(scores)
 
     def _score_stream(self, scores: Scores) -> None:
         most = min(scores.tokens // SHORTEST_JOINED_SEQUENCE, MOST_SEQUENCES) if self._forgets else 1
@@ -108,7 +111,9 @@ class StaticScorer:
     def _evaluator(self, length: int, sequences: int) -> Evaluator:
         shape = Shape(min(BATCH_TOKENS // sequences, length), sequences)
         if shape not in self._evaluators:
-            evaluator = Evaluator(self.graph, self.weights, shape, self.phase, self._precompute_inputs)
+            sharing = not self._is_stream and repays_sharing(self.graph, self.weights)
+            kind = PrefixEvaluator if sharing else Evaluator
+            evaluator = kind(self.graph, self.weights, shape, self.phase, self._precompute_inputs)
             evaluator.verify()
             self._evaluators[shape] = evaluator
         return self._evaluators[shape]
