@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 import rnnlm
 from rnnlm.config import DataConfig
-from rnnlm.corpus.text import BOS, EOS
-from rnnlm.corpus.vocab import build_vocabulary
+from rnnlm.corpus.markers import BOS, EOS
+from rnnlm.corpus.training_text import TrainingCorpus
 
 # No kernel was tuned on these sizes.
 CONFIG = """
@@ -149,7 +149,10 @@ def other_jobs(size: str, lines: list[str], everything: list[str]) -> Iterator[J
     source, read = (text, lines) if size == "small" else ("all.txt", everything)
     data = DataConfig(train="", valid="")
     yield Job(
-        "vocab", count_tokens(read), ["vocab", source], lambda: build_vocabulary(data, [Path(source)], None)
+        "vocab",
+        count_tokens(read),
+        ["vocab", source],
+        lambda: TrainingCorpus(data, [Path(source)]).vocabulary(),
     )
     ngrams, words = write_arpa(Path(arpa), read), ["score", "small.txt", "--model", "softmax", "--arpa", arpa]
     yield Job("load an ARPA model (n-grams)", ngrams, words, lambda: rnnlm.ArpaModel(arpa))

@@ -156,6 +156,7 @@ def test_every_kernel_compiles_with_nvrtc(emulated, major, cards):
             weights = Weights(CudaBackend(emulated), graph.tensors)
             rule = AdamW() if graph.output.config.tied else Sgd()
             make_step(graph, weights, Shape(3, 20), rule, clip=1.0, averaging=True)
+        weights.backend.scan(*[weights.backend.zeros(4, 3)] * 2, sequences=2)
         jobs += [(kernel, capability) for kernel in emulated.kernels]
 
     with ThreadPoolExecutor(2) as pool:

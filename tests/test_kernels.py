@@ -100,6 +100,23 @@ def test_sums_gather_and_scatter(open_tuned, shape):
     assert_close(*both(open_tuned, "float32", compute), 1e-5)
 
 
+@pytest.mark.parametrize(("steps", "sequences", "columns"), [(1, 1, 1), (6, 1, 5), (5, 7, 37)])
+def test_a_scan_and_its_adjoint(open_tuned, steps, sequences, columns):
+    x, y, factors = np.random.default_rng(0).normal(size=(3, steps * sequences, columns))
+
+    def compute(backend, random):
+        sums = {False: backend.array(x), True: backend.array(y)}
+        for reverse in sums:
+            backend.scan(sums[reverse], backend.array(factors), sequences, reverse)
+        return sums
+
+    tuned, plain = both(open_tuned, "float32", compute)
+    assert_close(tuned, plain, 1e-6)
+    assert np.sum(plain[False] * y) == pytest.approx(np.sum(x * plain[True]), rel=1e-4)
+    carried = x[sequences:] + factors[sequences:] * plain[False][:-sequences]
+    np.testing.assert_allclose(plain[False][sequences:], carried, atol=1e-5)
+
+
 def moved(x, step, rate):
     return x - rate * step, x - rate * step, x
 

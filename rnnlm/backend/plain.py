@@ -254,6 +254,20 @@ class Backend:
 
         self.launch("scatter", work)
 
+    def scan(self, sums: Array, factors: Array, sequences: int, reverse: bool = False) -> None:
+        """sums[t] += factors[t] * sums[t - 1] for each step t from 1 on, where a step has `sequences` rows.
+
+        In `reverse` it is the adjoint: sums[t - 1] += factors[t] * sums[t], from the last step back.
+        """
+
+        def work() -> None:
+            for start in range(sequences, len(sums), sequences)[:: -1 if reverse else 1]:
+                earlier, later = slice(start - sequences, start), slice(start, start + sequences)
+                source, target = (later, earlier) if reverse else (earlier, later)
+                sums[target] += factors[later] * sums[source]
+
+        self.launch("scan", work)
+
     def softmax(self, job: Softmax) -> None:
         xp = self.xp
 

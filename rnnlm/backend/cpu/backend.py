@@ -161,6 +161,17 @@ class CpuBackend(Backend):
             "scatter", row_kernels.scatter, rows.size, table=table, ids=ids, rows=rows, accumulate=accumulate
         )
 
+    def scan(self, sums: Array, factors: Array, sequences: int, reverse: bool = False) -> None:
+        self._start(
+            "scan",
+            row_kernels.scan,
+            sums.size,
+            sums=sums,
+            factors=factors,
+            sequences=sequences,
+            reverse=reverse,
+        )
+
     def softmax(self, job: Softmax) -> None:
         arguments = dict(vars(job))
         gradient = arguments.pop("gradient")

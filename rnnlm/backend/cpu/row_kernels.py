@@ -1,4 +1,4 @@
-"""Kernels that move rows to and from a table: gather and scatter."""
+"""Kernels that copy or add whole rows: gather, scatter and scan."""
 
 from rnnlm.backend.cpu.arguments import Matrix, at, share
 from rnnlm.backend.cpu.machine import WIDTH
@@ -30,3 +30,17 @@ def scatter(thread: int, threads: int, table: Matrix, ids: Matrix, rows: Matrix,
                 count = rows.columns - k
                 sums = load(target + 4 * k, count) + load(source + 4 * k, count) if adding else real(0.0)
                 store(target + 4 * k, count, sums)
+
+
+def scan(thread: int, threads: int, sums: Matrix, factors: Matrix, sequences: int, reverse: int) -> None:
+    first, end = share(sequences, 1, thread, threads)
+    for turn in range(sequences, sums.rows, sequences):
+        start = sums.rows - turn if reverse else turn
+        for row in range(start + first, start + end):
+            source, target = at(sums, row - sequences, 0), at(sums, row, 0)
+            if reverse:
+                source, target = target, source
+            for k in range(0, sums.columns, WIDTH):
+                count = sums.columns - k
+                carried = load(at(factors, row, k), count) * load(source + 4 * k, count)
+                store(target + 4 * k, count, load(target + 4 * k, count) + carried)

@@ -178,6 +178,11 @@ class CudaBackend(Backend):
             shared_bytes=4 * (32 + 1024),
         )
 
+    def scan(self, sums: Array, factors: Array, sequences: int, reverse: bool = False) -> None:
+        numbers = len(sums) // sequences, sequences, sums.shape[1]
+        blocks = ceil_div(sequences * sums.shape[1], 64)
+        self.start("scan", "scan.cu", {"THREADS": 64, "REVERSE": reverse}, blocks, [sums], [factors], numbers)
+
     def softmax(self, job: Softmax) -> None:
         rows, columns = job.logits.shape
         usual = columns if job.class_range is None else min(columns, 1024)  # in a row
