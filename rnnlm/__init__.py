@@ -17,12 +17,16 @@ if TYPE_CHECKING:
     from rnnlm.api import Ensemble, Model
     from rnnlm.config import Config
     from rnnlm.decoding.histories import History, WordScorer
+    from rnnlm.decoding.lattices.rescoring import RescoredLattice
+    from rnnlm.decoding.lattices.search import Search
     from rnnlm.decoding.prediction import State
     from rnnlm.decoding.scoring import Score, Surprisal
     from rnnlm.evaluation.cache import Cache
     from rnnlm.evaluation.dynamic import Dynamic
     from rnnlm.evaluation.perplexity import Evaluation
     from rnnlm.formats.arpa import ArpaModel
+    from rnnlm.formats.lattices.files import read_lattices
+    from rnnlm.formats.lattices.lattice import Lattice
     from rnnlm.precision import Precision
     from rnnlm.training.progress import EpochResult
 
@@ -37,14 +41,18 @@ __all__ = [
     "Evaluation",
     "History",
     "InputError",
+    "Lattice",
     "Model",
+    "RescoredLattice",
     "RnnlmError",
     "Score",
+    "Search",
     "State",
     "Stopped",
     "Surprisal",
     "WordScorer",
     "load",
+    "read_lattices",
     "train",
 ]
 
@@ -58,6 +66,10 @@ _MODULE_OF = {
     "Ensemble": "api",
     "History": "decoding.histories",
     "WordScorer": "decoding.histories",
+    "Lattice": "formats.lattices.lattice",
+    "RescoredLattice": "decoding.lattices.rescoring",
+    "Search": "decoding.lattices.search",
+    "read_lattices": "formats.lattices.files",
     "Model": "api",
     "Surprisal": "decoding.scoring",
     "Score": "decoding.scoring",

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,9 @@ from rnnlm.corpus.vocab import OOV
 from rnnlm.decoding import prediction
 from rnnlm.decoding.histories import WordScorer
 from rnnlm.decoding.interpolation import Interpolation
+from rnnlm.decoding.lattices.rescoring import LatticeRescorer, RescoredLattice
+from rnnlm.decoding.lattices.search import Search
+from rnnlm.decoding.lattices.tuning import ErrorCounter, tune_search
 from rnnlm.decoding.pool import StatePool
 from rnnlm.decoding.prediction import State
 from rnnlm.decoding.sampling import Extent, Sampler, draw_texts
@@ -30,11 +34,15 @@ from rnnlm.evaluation.perplexity import Evaluation
 from rnnlm.evaluation.scoring import Settings
 from rnnlm.evaluation.text import evaluate_texts
 from rnnlm.formats.arpa import ArpaModel
+from rnnlm.formats.lattices.lattice import Lattice
+from rnnlm.formats.nbest import References
 from rnnlm.model.file import SavedModel
 from rnnlm.model.layer import Shape
 from rnnlm.model.parameters import Weights
 
 SENTENCES_A_GROUP = 4096
+
+_LATTICES = "this takes lattices from rnnlm.read_lattices"
 
 Item = TypeVar("Item")
 
@@ -125,6 +133,30 @@ class Ensemble:
     ) -> WordScorer:
         """For decoders that ask for one word at a time, or with `units` for one piece or character."""
         return WordScorer(self.interpolation(unk_penalty, arpa, arpa_weight), units)
+
+    def rescore_lattices(
+        self, lattices: Iterable[Lattice], search: Search | None = None, **options: Any
+    ) -> Iterator[RescoredLattice]:
+        """The result for each lattice from `read_lattices`, in order. The options are those of `score`."""
+        batches = self.lattice_rescorer(**options).batches(
+            _not_a_string(lattices, _LATTICES), search or Search()
+        )
+        return (result for batch in batches for result in batch.results())
+
+    def tune_lattices(
+        self,
+        lattices: Iterable[Lattice],
+        references: str | Path,
+        search: Search | None = None,
+        **options: Any,
+    ) -> Search:
+        """The search, with the weights that make the fewest errors on a file of references."""
+        rescorer = self.lattice_rescorer(**options)
+        counter = ErrorCounter(References(references, rescorer.markers), rescorer.markers)
+        return tune_search(rescorer, [*_not_a_string(lattices, _LATTICES)], search or Search(), counter)
+
+    def lattice_rescorer(self, *, mode: Mode = "sentence", **options: Any) -> LatticeRescorer:
+        return LatticeRescorer(self.word_scorer(**options), self.vocabulary.markers, _is_stream(mode))
 
     def perplexity(
         self,

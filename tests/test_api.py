@@ -125,7 +125,9 @@ def test_chosen_words_add_up_to_their_sentences(tmp_path, kind):
     sentences = ["the market fell", "the mark zebra", "a the <unk>", "the market rose"]
     scorer, totals = model.word_scorer(**options), np.zeros(4)
     histories = [scorer.start()] * 4
-    for words in zip(*(f"{'<s>' * (kind != 'byte')} {sentence} </s>".split() for sentence in sentences), strict=True):
+    for words in zip(
+        *(f"{'<s>' * (kind != 'byte')} {sentence} </s>".split() for sentence in sentences), strict=True
+    ):
         logprobs, histories = scorer.score_many(histories, words)
         totals += logprobs
     assert totals == pytest.approx(model.score(sentences, **options), rel=1e-5)

@@ -7,7 +7,7 @@ import click
 
 import rnnlm
 from rnnlm import defaults
-from rnnlm.commands.options import _together, arpa_options, require, was_given
+from rnnlm.commands.options import together, arpa_options, require, was_given
 from rnnlm.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _SHARE = click.FloatRange(0, 1)
 
-settings_options = _together(
+settings_options = together(
     click.option(
         "--mode", type=click.Choice(["sentence", "stream"]), help="[default: as the model was trained]"
     ),

@@ -15,7 +15,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path, readable=False)
 
 
-def _together(*options: Decorator) -> Decorator:
+def together(*options: Decorator) -> Decorator:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             function = option(function)
@@ -50,7 +50,7 @@ def models_option(required: bool = True) -> Decorator:
         except ValueError:
             raise click.BadParameter(f"expected numbers such as 0.7,0.3, not {text!r}") from None
 
-    return _together(
+    return together(
         click.option(
             "--model",
             "model_paths",
@@ -75,7 +75,7 @@ def mode_option(carried: str) -> Decorator:
     )
 
 
-device_options = _together(
+device_options = together(
     click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N."),
     click.option(
         "--precision",
@@ -85,7 +85,7 @@ device_options = _together(
     ),
     click.option("--threads", type=click.IntRange(min=1), help="CPU threads.  [default: the job's cores]"),
 )
-arpa_options = _together(
+arpa_options = together(
     click.option("--arpa", "arpa_path", type=PATH, help="An n-gram model to mix with, word by word."),
     click.option(
         "--arpa-weight",
@@ -102,7 +102,7 @@ unk_penalty_option = click.option(
     show_default=True,
     help="Taken off the ln P of each unknown word.",
 )
-tuning_options = _together(
+tuning_options = together(
     click.option("--ref", type=PATH, help="References, `utt w1 w2 ...`: report word error rates."),
     click.option("--tune", is_flag=True, help="Search for the weights that make the fewest errors on --ref."),
     click.option("--save-weights", type=PATH, help="Write the weights that --tune finds to this file."),

@@ -87,6 +87,16 @@ class WordScorer:
         logprobs, after = self._extend(histories, words)
         return np.array(logprobs, np.float64), after
 
+    def unigram_costs(self, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """For look-aheads: each word's cost with no history, and whether that holds a penalty."""
+        counts, start = self._pools[0].vocabulary.counts, self.start()
+        costs = np.log(counts.sum() / counts)
+        spellings = [self._spelling(word, start) for word in words]
+        penalties = np.array([sum(min(unit.penalties) for unit in units) for units in spellings])
+        return [
+            sum(costs.item(unit.ids[0]) for unit in units) for units in spellings
+        ] + penalties, penalties > 0
+
     def _extend(
         self, histories: Sequence[History], words: Sequence[str]
     ) -> tuple[list[float], list[History]]:

@@ -158,7 +158,7 @@ class StatePool:
         sources, into = network.feed.host["sources"][:, 0], network.feed.host["into"].reshape(shape.steps, -1)
         return _Recorded(program, network.feed.send, sources, units, into, read)
 
-    def _record_advance(self, network: Network) -> tuple[Program, Callable[[], None]]:
+    def _record_advance(self, network: Network) -> tuple[Program, Callable[[], Any]]:
         backend, context = self._backend, network.context
         sources, into = context.fed["sources"], context.fed["into"]
         with backend.record() as stepping:

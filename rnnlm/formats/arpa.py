@@ -168,7 +168,7 @@ class ArpaModel:
         return log10s * math.log(10)
 
     def score(self, sentences: Sequence[Sequence[str]]) -> ArpaScores:
-        """Score every word and </s> of each sentence, from <s>. Words are as `Vocabulary.units` gives them."""
+        """Score every word and </s> of each sentence, from <s>. The words are a vocabulary's `units`."""
         words, unknown = self.keys([f"{BOS} {' '.join(sentence)} {EOS}" for sentence in sentences])
         lengths = np.array([len(sentence) + 2 for sentence in sentences], np.int64)
         history = np.arange(len(words)) - np.repeat(lengths.cumsum() - lengths, lengths)

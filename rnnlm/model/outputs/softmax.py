@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from rnnlm.arithmetic import ceil_div
 from rnnlm.backend.formula import Value, multiply
 from rnnlm.backend.plain import Softmax
 from rnnlm.backend.program import Array
@@ -21,9 +22,9 @@ def softmax_buffers(context: Context, rows: int, columns: int, learning: bool) -
     logits = backend.zeros(rows, columns)
     if not learning:
         return logits, None
-    return logits, logits if backend.operand_type == logits.dtype else backend.zeros(
-        rows, columns, backend.operand_type
-    )
+    if backend.operand_type == logits.dtype:
+        return logits, logits
+    return logits, backend.zeros(rows, columns, backend.operand_type)
 
 
 def softmax_loss(
@@ -41,8 +42,10 @@ def softmax_loss(
     """
     backend, rows = context.backend, context.shape.rows
     weight, bias = context.weights.operands[names[0]], context.weights[names[1]]
-    chunks = -(-rows // backend.chunk_rows(len(weight), loss_weights is not None))
-    chunk_rows = -(-rows // chunks)
+    if context.gradients is None and class_range is None:
+        backend.target_logprobs(logprob, x, context.transposed(names[0]), bias, targets)
+        return None
+    chunk_rows = ceil_div(rows, ceil_div(rows, backend.chunk_rows(len(weight), loss_weights is not None)))
     logits, d_logits = softmax_buffers(context, chunk_rows, len(weight), loss_weights is not None)
     d_x = None if loss_weights is None else context.zeros(x.shape[1])
     for start in range(0, rows, chunk_rows):

@@ -1,0 +1,1 @@
+"""Rescoring lattices: the search, error rates, and tuning the weights."""

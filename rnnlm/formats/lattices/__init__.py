@@ -1,0 +1,1 @@
+"""Word lattices in HTK's SLF and in Kaldi's archives."""
