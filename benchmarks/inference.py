@@ -26,7 +26,8 @@ from shapes import CASES, Case
 
 import rnnlm
 from rnnlm.config.schema import ModelSettings
-from rnnlm.corpus.text import EOS, UNK, read_lines
+from rnnlm.corpus.markers import EOS, UNK
+from rnnlm.corpus.text import read_lines
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.formats.nbest import read_nbest
 from rnnlm.model.file import SavedModel, build_graph

@@ -22,10 +22,7 @@ class LatticeBatch:
         def number(label: str) -> int:
             word = " ".join(split_fields(label))
             silent = (
-                not word.strip()
-                or word in NOT_WORDS
-                or word in ignored
-                or markers.meanings.get(word) in (BOS, EOS)
+                not word or word in NOT_WORDS or word in ignored or markers.meanings.get(word) in (BOS, EOS)
             )
             return NO_WORD if silent else numbers.setdefault(word, len(numbers))
 
