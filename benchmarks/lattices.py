@@ -96,10 +96,10 @@ def kaldi_jobs(args: argparse.Namespace, work: Path) -> list:
     entries, jobs = (work / "all.scp").read_text().splitlines(keepends=True), []
     for job in range(args.threads):
         (work / f"{job}.scp").write_text("".join(entries[job :: args.threads]))
-        options = f"--acoustic-scale={args.acoustic_scale} --max-ngram-order=4 --lattice-compose-beam={args.kaldi_beam}"
+        options = f"--acoustic-scale={args.acoustic_scale}", f"--lattice-compose-beam={args.kaldi_beam}"
         files = [work / name for name in ("old.carpa", "embedding", "final.raw")]
-        program = ["lattice-lmrescore-kaldi-rnnlm-pruned", "--use-const-arpa", *markers, *options.split()]
-        jobs.append([*program, *files, f"scp:{work}/{job}.scp", f"ark:{work}/{job}.ark"])
+        program = ["lattice-lmrescore-kaldi-rnnlm-pruned", "--use-const-arpa", "--max-ngram-order=4"]
+        jobs.append([*program, *markers, *options, *files, f"scp:{work}/{job}.scp", f"ark:{work}/{job}.ark"])
     return jobs
 
 
@@ -160,10 +160,8 @@ def main() -> None:
             started = time.perf_counter()
             errors = re.search(r"rescored .*\(([\d,]+) errors", together(commands))
             seconds.append(time.perf_counter() - started)
-            print(
-                f"| {name} | {errors[1] if errors else ''} | {seconds[-1]:.2f} | {seconds[-1] / seconds[0]:.2f} |",
-                flush=True,
-            )
+            times = f"{seconds[-1]:.2f} | {seconds[-1] / seconds[0]:.2f}"
+            print(f"| {name} | {errors[1] if errors else ''} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

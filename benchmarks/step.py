@@ -114,8 +114,9 @@ def main() -> None:
                 if not np.isclose(totals[name], totals["float32, 1 threads"], TOLERANCES[name[1]]):
                     sys.exit(f"the two sides disagree: {totals}")
                 times = f"{seconds[name] * 1e6:,.0f} | {seconds[best] * 1e6:,.0f} | {best}"
+                ratio = f"{seconds[best] / seconds[name]:.2f}"
                 print(
-                    f"| {len(spellings):,} | {hypotheses} | {' | '.join(name)} | {times} | {seconds[best] / seconds[name]:.2f} |",
+                    f"| {len(spellings):,} | {hypotheses} | {' | '.join(name)} | {times} | {ratio} |",
                     flush=True,
                 )
 
