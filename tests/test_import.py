@@ -108,6 +108,13 @@ def test_each_way_of_saving(tmp_path, form, dtype):
     assert_same_scores(imported(tmp_path), parts)
 
 
+def test_the_examples_model_reads_text_as_the_example_does(tmp_path):
+    module, parts = network()
+    torch.save(module, tmp_path / "model.pt")
+    result = imported(tmp_path).perplexity(["the market", "", "fell"])
+    assert result.logprob == pytest.approx(logprob(parts, [2, 0, 1, 2, 2, 3, 2]), rel=1e-5)
+
+
 def test_a_list_of_pieces_keeps_its_order(tmp_path):
     (tmp_path / "text").write_text("the market fell\nthe market rose\n")
     pieces = train_sentencepiece([tmp_path / "text"], 20)

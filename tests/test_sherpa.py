@@ -14,20 +14,22 @@ onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntim
 SENTENCES = ["the market fell a", "", "café <unk>"]
 # As in icefall, the blank is 0 and the sentence marker 1.
 TOKENS = ["<blk>", *WORDS]
+PROJECTED = MODELS["lstm"] | {"proj_size": 4}
 # In each frame, the made-up recogniser hears these words equally well.
 HEARD = [("the", "a", "b"), ("market", "c"), ("fell", "rose")]
 
 
-def export(directory, layout, kind="lstm", **keys):
+def export(directory, layout, kind):
+    keys = {"words": TOKENS, "fixed_ids": True}
     model, out = rnnlm.load(save_tiny_model(directory, kind, **keys), device="cpu"), directory / "lm.onnx"
     run("export", "--model", directory, "--format", layout, "--out", out)
     onnx.checker.check_model(out, full_check=True)
     return model, out
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [*MODELS, PROJECTED])
 def test_the_offline_layout_gives_each_sentences_cost(tmp_path, kind):
-    model, out = export(tmp_path, "sherpa-offline", kind, words=TOKENS)
+    model, out = export(tmp_path, "sherpa-offline", kind)
     session = onnxruntime.InferenceSession(out)
     assert [port.name for port in session.get_inputs()] == ["x", "x_lens"]
     for sentences in (SENTENCES, [""]):
@@ -38,9 +40,9 @@ def test_the_offline_layout_gives_each_sentences_cost(tmp_path, kind):
         assert -costs == pytest.approx(model.score(sentences), rel=1e-5)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [*MODELS, PROJECTED])
 def test_the_online_layout_gives_the_distribution_after_the_last_id(tmp_path, kind):
-    model, out = export(tmp_path, "sherpa-online", kind, words=TOKENS)
+    model, out = export(tmp_path, "sherpa-online", kind)
     session = onnxruntime.InferenceSession(out)
     assert [port.name for port in session.get_inputs()] == ["x", "h0", "c0"]
     metadata = session.get_modelmeta().custom_metadata_map
@@ -51,6 +53,19 @@ def test_the_online_layout_gives_the_distribution_after_the_last_id(tmp_path, ki
     logprobs, *_ = session.run(None, {"x": np.array([[3, 4], [5, 6]]), "h0": h, "c0": c})
     expected, _ = model.step([4, 6], model.step([3, 5], state[[0, 0]])[1])
     assert logprobs == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_model_with_ids_of_its_own_is_refused(tmp_path):
+    with pytest.raises(rnnlm.InputError, match="recogniser's ids"):
+        run(
+            "export",
+            "--model",
+            save_tiny_model(tmp_path),
+            "--format",
+            "sherpa-online",
+            "--out",
+            tmp_path / "lm",
+        )
 
 
 def transducer(directory, online):
@@ -83,11 +98,11 @@ def transducer(directory, online):
     return files | {"decoding_method": "modified_beam_search", "max_active_paths": 12, "lm_scale": 1.0}
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru", "sigmoid", "graph"])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "sigmoid", "graph", PROJECTED])
 @pytest.mark.parametrize("online", [False, True])
 def test_sherpa_onnx_chooses_the_sentence_that_the_model_likes_best(tmp_path, kind, online):
     sherpa_onnx = pytest.importorskip("sherpa_onnx")
-    model, out = export(tmp_path, "sherpa-online" if online else "sherpa-offline", kind, words=TOKENS)
+    model, out = export(tmp_path, "sherpa-online" if online else "sherpa-offline", kind)
     recogniser = sherpa_onnx.OnlineRecognizer if online else sherpa_onnx.OfflineRecognizer
     recogniser = recogniser.from_transducer(**transducer(tmp_path, online), lm=str(out))
     stream = recogniser.create_stream()

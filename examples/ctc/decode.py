@@ -14,6 +14,12 @@ from rnnlm.corpus.text import read_rows
 from rnnlm.decoding.word_errors import edit_distance
 
 BLANK, SPACE = "<pad>", "|"
+LETTER_COST = 2.0
+
+
+def unigram_logprobs(model):
+    counts = model.vocabulary.counts
+    return dict(zip(model.vocabulary.names, np.log(counts / counts.sum()).tolist(), strict=True))
 
 
 def greedy(tokens, options):
@@ -34,12 +40,12 @@ def flashlight(tokens, options):
         rnnlm.load(options.model, precision="auto", threads=options.threads),
         {token: number for number, token in enumerate(tokens)},
     )
-    words, unigrams = model.vocabulary.words, np.log(model.vocabulary.counts / model.vocabulary.counts.sum())
+    words, unigrams = model.vocabulary.names, unigram_logprobs(model)
     lexicon = fl.Trie(len(tokens), ids[SPACE])
     for number, word in enumerate(words):
         if set(word) <= ids.keys():
             # Until a word ends, the search goes by the likeliest word that starts with its letters.
-            lexicon.insert([ids[letter] for letter in word + SPACE], number, unigrams[number])
+            lexicon.insert([ids[letter] for letter in word + SPACE], number, unigrams[word])
     lexicon.smear(fl.SmearingMode.MAX)
     search = fl.LexiconDecoderOptions(
         beam_size=options.beam,
@@ -67,13 +73,23 @@ def flashlight(tokens, options):
 
 
 def pyctcdecode(tokens, options):
-    """The search may spell any word. One that the model lacks is scored as <unk>, less a penalty."""
+    """The search may spell any word. One that the model lacks is <unk>, less a cost for each letter."""
     from pyctcdecode import Alphabet, BeamSearchDecoderCTC
     from pyctcdecode.language_model import AbstractLanguageModel
 
     model = rnnlm.load(options.model, precision="auto", threads=options.threads)
-    scorer = model.word_scorer()
-    prefixes = {word[:end] for word in model.vocabulary.words for end in range(len(word) + 1)}
+    scorer = model.word_scorer(unk_penalty=0)
+    unigrams = unigram_logprobs(model)
+    # Until a word ends, the search goes by the likeliest word that starts with its letters.
+    outlook = {
+        word[: end + 1]: unigrams[word]
+        for word in sorted(unigrams, key=unigrams.get)
+        for end in range(len(word))
+    }
+
+    def spelling_cost(word):
+        """Without this, running words together would be a cheap way out."""
+        return 0.0 if word in unigrams else LETTER_COST * len(word)
 
     class LanguageModel(AbstractLanguageModel):
         order = 1000  # pyctcdecode merges hypotheses whose last order - 1 words are the same
@@ -82,13 +98,16 @@ def pyctcdecode(tokens, options):
             return scorer.start()
 
         def score_partial_token(self, partial_token):
-            return 0.0 if partial_token in prefixes else -10.0 * options.lm_weight
+            unknown = unigrams["<unk>"] - spelling_cost(partial_token)
+            return options.lm_weight * outlook.get(partial_token, unknown)
 
         def score(self, history, word, is_last_word=False):
             logprob, history = scorer.score(history, word) if word else (0.0, history)
             if is_last_word:
                 logprob += scorer.score(history, "</s>")[0]
-            return options.lm_weight * logprob + options.word_score * bool(word), history
+            return options.lm_weight * (logprob - spelling_cost(word)) + options.word_score * bool(
+                word
+            ), history
 
     decoder = BeamSearchDecoderCTC(Alphabet.build_alphabet(tokens), LanguageModel())
     return lambda emissions: decoder.decode(emissions, options.beam, -25, -10).split()

@@ -23,6 +23,11 @@ def export_onnx(model_path: Path, out: Path, layout: str = "onnx") -> None:
     saved = SavedModel.read(model_path)
     if saved.graph.parameter_count > MOST_PARAMETERS:
         raise InputError(f"{model_path} has over {MOST_PARAMETERS:,} parameters, too many for an ONNX file")
+    if layout != "onnx" and not saved.vocabulary.fixed_ids:
+        raise InputError(
+            f"{model_path} has ids of its own, and sherpa-onnx would pass it the recogniser's ids: "
+            "train with data.vocab set to the recogniser's SentencePiece model or tokens.txt"
+        )
     file = _File(saved)
     {"onnx": _plain, "sherpa-online": _sherpa_online, "sherpa-offline": _sherpa_offline}[layout](file)
     write_outputs({out: file.serialise()}, [model_path, model_path / BEST_MODEL])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnlm.config.schema import LayerConfig, Mode
+from rnnlm.config.schema import BlankLines, LayerConfig, Mode
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.errors import InputError
 from rnnlm.formats.torch_files import read_state_dict
@@ -25,13 +25,14 @@ class _Toolkit(NamedTuple):
     embedding: str
     rnn: str
     output: str
-    mode: Mode
+    mode: Mode = "sentence"
+    blank_lines: BlankLines = "skip"
 
 
 _TOOLKITS = {
-    "PyTorch's example": _Toolkit("encoder", "rnn", "decoder", "stream"),
-    "icefall": _Toolkit("input_embedding", "rnn", "output_linear", "sentence"),
-    "ESPnet": _Toolkit("lm.encoder", "lm.rnn", "lm.decoder", "sentence"),
+    "PyTorch's example": _Toolkit("encoder", "rnn", "decoder", "stream", "keep"),
+    "icefall": _Toolkit("input_embedding", "rnn", "output_linear"),
+    "ESPnet": _Toolkit("lm.encoder", "lm.rnn", "lm.decoder"),
 }
 # DistributedDataParallel and torch.compile put these before every name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -97,7 +98,9 @@ def import_model(path: Path, vocabulary: Vocabulary, nonlinearity: str | None = 
     tensors["output.bias"] = np.pad(bias, added, constant_values=ADDED_UNK_LOGIT)
     if not tied:
         tensors["output.weight"] = np.pad(weight, (added, (0, 0)))
-    return SavedModel(build_graph(tuple(layers), vocabulary), vocabulary, toolkit.mode, "skip", tensors)
+    return SavedModel(
+        build_graph(tuple(layers), vocabulary), vocabulary, toolkit.mode, toolkit.blank_lines, tensors
+    )
 
 
 def _recurrent(
