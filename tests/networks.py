@@ -27,13 +27,28 @@ MODELS = {
     "awd": SMALL
     | {"hidden": [9, 7], "tied": True, "dropout": 0.25, "locked_dropout": True}
     | {"word_dropout": 0.2, "weight_dropout": 0.4, "ar": 2.0, "tar": 1.0},
+    "mogrifier": SMALL
+    | {
+        "cell": "mogrifier",
+        "hidden": [7, 7],
+        "rounds": 2,
+        "rank": 9,
+        "state_dropout": 0.3,
+        "sum_layers": True,
+    }
+    | {"dropout": 0.2},
+    "qrnn-mixture": SMALL
+    | {"cell": "qrnn", "hidden": [9, 6], "weight_dropout": 0.3, "tied": True}
+    | {"output": "mixture", "mixtures": 3, "latent_dropout": 0.2},
     "graph": {
         "layers": [
             layer("a", "embedding", "words", size=5),
             layer("b", "embedding", "words", size=6),
             layer("rnn", "lstm", "a", size=6),
             layer("sum", "add", "rnn", "b"),
-            layer("joined", "concat", "sum", "a", "rnn"),
+            layer("gate", "activation", "sum", function="sigmoid"),
+            layer("gated", "multiply", "gate", "b"),
+            layer("joined", "concat", "gated", "a", "rnn"),
             layer("mixed", "linear", "joined", size=4),
             layer("output", "softmax", "mixed", tied="b"),
         ]

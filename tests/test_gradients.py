@@ -12,7 +12,7 @@ from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.network import Network
 from rnnlm.model.parameters import Gradients
 from rnnlm.reader import Batch
-from rnnlm.training.optimizers import AdamW, Sgd
+from rnnlm.training.optimizers import Adam, AdamW, Sgd
 
 SHAPE, WORDS = Shape(5, 3), 23
 
@@ -116,6 +116,12 @@ OPTIMIZERS = {
     "momentum": (
         Sgd(0.9, 0.01),
         lambda matrices, vectors: torch.optim.SGD(matrices + vectors, 0.1, 0.9, weight_decay=0.01),
+    ),
+    "adam": (
+        Adam((0.0, 0.95), 0.2),
+        lambda matrices, vectors: torch.optim.Adam(
+            [{"params": matrices}, {"params": vectors, "weight_decay": 0}], 0.1, (0.0, 0.95), weight_decay=0.2
+        ),
     ),
     "adamw": (
         AdamW((0.8, 0.95), 0.2),

@@ -35,5 +35,5 @@ def prepare_streams() -> None:
 def outlive_output() -> None:
     """Go on when nobody reads standard output any more. A run's results are in its directory too."""
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-    if sys.stdout and sys.stdout is sys.__stdout__:
-        sys.stdout = _lossy(sys.stdout)
+    if (original := sys.__stdout__) and sys.stdout is original:
+        sys.stdout = _lossy(original)

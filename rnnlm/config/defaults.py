@@ -78,7 +78,8 @@ def _model(recipe: _Recipe, text: TextSize, settled: Values) -> Values:
     }
     # Whoever sets the dropout gets no other kinds unasked.
     if "model.dropout" not in settled:
-        chosen["model.weight_dropout"] = round(recipe.weight_dropout, 2)
+        kind = "state" if settled.get("model.cell") == "mogrifier" else "weight"
+        chosen[f"model.{kind}_dropout"] = round(recipe.weight_dropout, 2)
         chosen["model.word_dropout"] = round(recipe.word_dropout, 2)
     return chosen
 
@@ -99,7 +100,9 @@ def _optimisation(recipe: _Recipe, text: TextSize, values: Values) -> Values:
         "train.bptt": bptt,
         "train.batch_size": batch_size,
         "train.lrate": float(f"{recipe.lrate * math.sqrt(batch_share * width_share):.2g}"),
-        "train.weight_decay": float(f"{recipe.weight_decay:.2g}"),
+        "train.weight_decay": 0.0
+        if values.get("train.optimizer") == "adam"
+        else float(f"{recipe.weight_decay:.2g}"),
         "train.warmup_steps": min(50, text.tokens // (4 * batch_size * bptt)),
         # The average stands in for a falling rate.
         "train.average_share": 0.0 if annealed or averaged_later else 0.1,

@@ -21,11 +21,13 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Mode = Literal["sentence", "stream"]
 BlankLines = Literal["skip", "keep"]
 Unit = Literal["word", "char", "sentencepiece", "byte"]
-GatedCellName = Literal["lstm", "gru"]
+GatedCellName = Literal["lstm", "gru", "mogrifier", "qrnn"]
 ElmanCellName = Literal["tanh", "relu", "sigmoid"]
 CellName = Literal[GatedCellName, ElmanCellName]
-OutputName = Literal["softmax", "class", "sampled"]
-PlainLayerName = Literal["embedding", "linear", "dropout", "concat", "add", "layer_norm", "penalty"]
+OutputName = Literal["softmax", "class", "sampled", "mixture"]
+PlainLayerName = Literal[
+    "embedding", "linear", "dropout", "activation", "concat", "add", "multiply", "layer_norm", "penalty"
+]
 
 
 class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -56,16 +58,23 @@ class LayerConfig(Table, frozen=True, kw_only=True, omit_defaults=True):
     inputs: tuple[str, ...]
     size: Count | None = None
     proj_size: Count | None = None
+    rounds: Annotated[int, Meta(ge=0, le=100)] = 5
+    rank: Count = 64
+    kernel_size: Literal[1, 2] = 1
+    function: ElmanCellName | None = None
     bias: bool = True
     rate: Fraction | None = None
     locked: bool = False
     word_dropout: Fraction = 0.0
     weight_dropout: Fraction = 0.0
+    state_dropout: Fraction = 0.0
     ar: NonNegative = 0.0
     tar: NonNegative = 0.0
     tied: str | bool = False
     classes: Count = 50
     samples: Count = 512
+    mixtures: Annotated[int, Meta(ge=2, le=1000)] = 15
+    latent_dropout: Fraction = 0.0
 
     def __post_init__(self) -> None:
         # msgspec omits a default only if it is the very same object, and equal graphs must encode alike.
@@ -79,19 +88,25 @@ class ModelSettings(Table, frozen=True, kw_only=True):
     embedding: Count = 256
     hidden: Count | Annotated[tuple[Count, ...], Meta(min_length=1)] = (512,)
     proj_size: Count | None = None
+    rounds: Annotated[int, Meta(ge=0, le=100)] = 5
+    rank: Count = 64
     dropout: Fraction = 0.3
     input_dropout: Fraction | None = None
     output_dropout: Fraction | None = None
     locked_dropout: bool = False
     word_dropout: Fraction = 0.0
     weight_dropout: Fraction = 0.0
+    state_dropout: Fraction = 0.0
     ar: NonNegative = 0.0
     tar: NonNegative = 0.0
+    sum_layers: bool = False
     layer_norm: bool = False
     tied: bool = True
     output: OutputName = "softmax"
     classes: Count = 50
     samples: Count = 512
+    mixtures: Annotated[int, Meta(ge=2, le=1000)] = 15
+    latent_dropout: Fraction = 0.0
     init_range: Positive | None = None
     layers: tuple[LayerConfig, ...] | None = None
 
@@ -100,7 +115,7 @@ class TrainSettings(Table, frozen=True, kw_only=True):
     epochs: Count = 15
     batch_size: Count = 32
     bptt: Count = 32
-    optimizer: Literal["sgd", "adamw"] = "adamw"
+    optimizer: Literal["sgd", "adamw", "adam"] = "adamw"
     lrate: NonNegative = 0.003
     clip: NonNegative = 0.5
     weight_decay: NonNegative = 0.1

@@ -1,5 +1,6 @@
 """A model's layers as standard ONNX operators. Values between layers are [time, batch, size]."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +13,11 @@ from rnnlm.model.feedforward import NORM_EPSILON
 from rnnlm.model.file import SavedModel
 from rnnlm.model.graph import WORDS
 from rnnlm.model.layer import Layer
+from rnnlm.model.mogrifier import Mogrifier
 from rnnlm.model.outputs.base import Output
 from rnnlm.model.outputs.classes import ClassOutput
+from rnnlm.model.outputs.mixture import MixtureOutput
+from rnnlm.model.qrnn import Qrnn
 from rnnlm.model.recurrent import Recurrent
 
 # The operator, our gates in its order, and its attributes.
@@ -34,6 +38,11 @@ class State(NamedTuple):
 
 
 def layer_states(layer: Layer) -> list[State]:
+    if isinstance(layer, Mogrifier):
+        return [State(f"{layer.name}.{letter}", layer.size) for letter in "hc"]
+    if isinstance(layer, Qrnn):
+        states = [State(f"{layer.name}.c", layer.size), State(f"{layer.name}.x", layer.input_sizes[0])]
+        return states[: layer.config.kernel_size]
     if not isinstance(layer, Recurrent):
         return []
     return [State(f"{layer.name}.h", layer.size), State(f"{layer.name}.c", layer.units)][: layer.cell.states]
@@ -56,8 +65,7 @@ class OnnxNetwork:
         ends: dict[State, str] = {}
         for layer in layers:
             inputs = [values[source] for source in layer.config.inputs]
-            if isinstance(layer, Recurrent):
-                own = layer_states(layer)
+            if own := layer_states(layer):
                 values[layer.name], *last = self._recurrent(
                     layer, inputs[0], [states[state] for state in own]
                 )
@@ -71,6 +79,8 @@ class OnnxNetwork:
         layer: Output = self.saved.graph.output
         if layer.logit_tensors:
             return self.node("LogSoftmax", self._linear(x, *layer.logit_tensors))
+        if isinstance(layer, MixtureOutput):
+            return self._mixture(layer, x)
         if not isinstance(layer, ClassOutput):
             raise InputError(f"layer '{layer.name}': a {layer.config.type} output cannot be exported")
         sizes = np.diff(layer.starts)
@@ -81,6 +91,18 @@ class OnnxNetwork:
         classes = self.node("LogSoftmax", self._linear(x, *layer.class_names))
         return self.node("Add", within, self.node("Gather", classes, self.integers(layer.class_of), axis=-1))
 
+    def _mixture(self, layer: MixtureOutput, x: str) -> str:
+        (prior, *latent_names), count = layer.mixture_names, layer.config.mixtures
+        latents = self.results("Split", count, self.node("Tanh", self._linear(x, *latent_names)), axis=-1)
+        log_priors = self.results("Split", count, self.node("LogSoftmax", self._linear(x, prior)), axis=-1)
+        terms = [
+            self.node("Add", log_prior, self.node("LogSoftmax", self._linear(latent, *layer.names)))
+            for log_prior, latent in zip(log_priors, latents, strict=True)
+        ]
+        top = self.node("Max", *terms)
+        total = self.node("Sum", *(self.node("Exp", self.node("Sub", term, top)) for term in terms))
+        return self.node("Add", top, self.node("Log", total))
+
     def _feedforward(self, layer: Layer, *inputs: str) -> str:
         weight, bias = f"{layer.name}.weight", f"{layer.name}.bias"
         builders: dict[str, Callable[[], str]] = {
@@ -88,6 +110,8 @@ class OnnxNetwork:
             "linear": lambda: self._linear(inputs[0], weight, bias),
             "concat": lambda: self.node("Concat", *inputs, axis=2),
             "add": lambda: self.node("Sum", *inputs),
+            "multiply": lambda: functools.reduce(functools.partial(self.node, "Mul"), inputs),
+            "activation": lambda: self.node(str(layer.config.function).capitalize(), *inputs),
             "layer_norm": lambda: self.node(
                 "LayerNormalization", *inputs, self._tensor(weight), self._tensor(bias), epsilon=NORM_EPSILON
             ),
@@ -102,8 +126,13 @@ class OnnxNetwork:
         product = self.node("MatMul", x, self.node("Transpose", self._tensor(weight)))
         return self.node("Add", product, self._tensor(bias)) if bias in self.saved.tensors else product
 
-    def _recurrent(self, layer: Recurrent, x: str, states: list[str]) -> list[str]:
+    def _recurrent(self, layer: Layer, x: str, states: list[str]) -> list[str]:
         """The output, and then the last states."""
+        if isinstance(layer, Mogrifier):
+            return self._mogrifier(layer, x, states)
+        if isinstance(layer, Qrnn):
+            return self._qrnn(layer, x, states)
+        assert isinstance(layer, Recurrent)
         if layer.config.proj_size:
             return self._projected_lstm(layer, x, states)
         if layer.config.type not in _CELLS:
@@ -145,6 +174,43 @@ class OnnxNetwork:
             return [h, h, c]
 
         return self._loop(step, self._linear(x, f"{name}.weight_ih", f"{name}.bias"), states)
+
+    def _mogrifier(self, layer: Mogrifier, x: str, states: list[str]) -> list[str]:
+        name, node = layer.name, self.node
+        one, two = (self.constant(np.array(number, np.float32)) for number in (1, 2))
+
+        def step(x: str, h: str, c: str) -> list[str]:
+            latest = [x, h]
+            for number in range(layer.config.rounds):
+                down, up, bias = layer.round_names(number)
+                gate = node("Sigmoid", self._linear(self._linear(latest[1 - number % 2], down), up, bias))
+                latest[number % 2] = node("Mul", latest[number % 2], node("Mul", two, gate))
+            from_x = self._linear(latest[0], f"{name}.weight_ih", f"{name}.bias")
+            i, f, g, o = self.results(
+                "Split", 4, node("Add", from_x, self._linear(latest[1], f"{name}.weight_hh")), axis=-1
+            )
+            i, f, o = (node("Sigmoid", gate) for gate in (i, f, o))
+            c = node(
+                "Add", node("Mul", f, c), node("Mul", node("Min", i, node("Sub", one, f)), node("Tanh", g))
+            )
+            h = node("Mul", o, node("Tanh", c))
+            return [h, h, c]
+
+        return self._loop(step, x, states)
+
+    def _qrnn(self, layer: Qrnn, x: str, states: list[str]) -> list[str]:
+        node = self.node
+
+        def step(x: str, c: str, *before: str) -> list[str]:
+            gates = self._linear(
+                node("Concat", x, *before, axis=-1), f"{layer.name}.weight", f"{layer.name}.bias"
+            )
+            z, f, o = self.results("Split", 3, gates, axis=-1)
+            z = node("Tanh", z)
+            c = node("Add", z, node("Mul", node("Sigmoid", f), node("Sub", c, z)))
+            return [node("Mul", node("Sigmoid", o), c), c, *[x] * len(before)]
+
+        return self._loop(step, x, states)
 
     def _loop(self, step: Callable[..., list[str]], x: str, states: list[str]) -> list[str]:
         """For cells that ONNX lacks. `step` goes from an input and the states to an output and the states."""

@@ -39,8 +39,6 @@ def _gru_backward(saved: Values, d_state: Values) -> tuple[Values, Values]:
 
 
 def _elman(activation: Callable[[Value], Value], slope: Callable[[Value], Value]) -> Cell:
-    """`slope` is the activation's derivative, in terms of its output."""
-
     def forward(from_input: Values, from_h: Values, state: Values) -> tuple[Values, Values]:
         h = activation(from_input[0] + from_h[0])
         return (h,), (h,)
@@ -51,10 +49,17 @@ def _elman(activation: Callable[[Value], Value], slope: Callable[[Value], Value]
     return Cell(gates=1, states=1, saved=1, forward=forward, backward=backward)
 
 
+def relu(x: Value) -> Value:
+    return where(x < 0, 0.0, x)
+
+
+# Each function, and its derivative in terms of its output.
+ACTIVATIONS: dict[str, tuple[Callable[[Value], Value], Callable[[Value], Value]]] = {
+    "tanh": (tanh, lambda y: 1 - y * y),
+    "relu": (relu, lambda y: where(y > 0, 1.0, 0.0)),
+    "sigmoid": (sigmoid, lambda y: y * (1 - y)),
+}
 CELLS = {
     "lstm": Cell(gates=4, states=2, saved=6, forward=_lstm_forward, backward=_lstm_backward),
     "gru": Cell(gates=3, states=1, saved=5, forward=_gru_forward, backward=_gru_backward, separate=True),
-    "tanh": _elman(tanh, lambda h: 1 - h * h),
-    "relu": _elman(lambda x: where(x < 0, 0.0, x), lambda h: where(h > 0, 1.0, 0.0)),
-    "sigmoid": _elman(sigmoid, lambda h: h * (1 - h)),
-}
+} | {name: _elman(*functions) for name, functions in ACTIVATIONS.items()}

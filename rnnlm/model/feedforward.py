@@ -1,7 +1,9 @@
-"""Layers without state: embedding, linear, concat, add and layer norm."""
+"""Layers without state: embedding, linear, activation, concat, add, multiply and layer norm."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from rnnlm.backend.formula import Value, add, multiply, same, sqrt
 from rnnlm.backend.program import Array
 from rnnlm.config.schema import LayerConfig
 from rnnlm.errors import InputError
+from rnnlm.model.cells import ACTIVATIONS
 from rnnlm.model.dropout import dropper
 from rnnlm.model.layer import Backward, Context, Layer, Lexicon, Phase
 from rnnlm.model.parameters import ParameterSpec
@@ -62,9 +65,7 @@ def project(context: Context, weight: str, x: Array) -> tuple[Array, Backward]:
     def backward(d_output: Array) -> list[Array]:
         d_output, d_x = backend.operand(d_output), context.zeros(x.shape[1])
         backend.matmul(d_x, d_output, context.weights.operands[weight])
-        with backend.side_stream():
-            d_weight, accumulate = context.gradient(weight)
-            backend.matmul(d_weight, d_output.T, x, accumulate)
+        context.linear_gradients(weight, None, d_output, x)
         return [d_x]
 
     return output, backward
@@ -133,18 +134,61 @@ def total(*terms: Value) -> Value:
     return sum(terms[1:], terms[0])
 
 
-class Add(Layer):
+class _Elementwise(Layer):
     many_inputs = True
 
     def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
         super().__init__(config, input_sizes, lexicon)
         if len(set(input_sizes)) > 1:
-            raise InputError(f"layer '{self.name}' adds inputs of different sizes: {list(input_sizes)}")
+            raise InputError(f"layer '{self.name}' has inputs of different sizes: {list(input_sizes)}")
 
+
+class Add(_Elementwise):
     def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         output = self.new_output(context)
         context.backend.map(total, output, *inputs)
         return output, lambda d_output: [d_output] * len(inputs)
+
+
+def _product(*factors: Value) -> Value:
+    return math.prod(factors[1:], start=factors[0])
+
+
+class Multiply(_Elementwise):
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
+        output = self.new_output(context)
+        context.backend.map(_product, output, *inputs)
+
+        def backward(d_output: Array) -> list[Array]:
+            d_inputs = [context.zeros(self.size) for _ in inputs]
+            for number, d_x in enumerate(d_inputs):
+                context.backend.map(_product, d_x, d_output, *inputs[:number], *inputs[number + 1 :])
+            return d_inputs
+
+        return output, backward
+
+
+@functools.cache
+def _activation_backward(name: str) -> Callable[[Value, Value], Value]:
+    def activation_backward(d_y: Value, y: Value) -> Value:
+        return d_y * ACTIVATIONS[name][1](y)
+
+    return activation_backward
+
+
+class Activation(Layer):
+    keys = required_keys = ("function",)
+
+    def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
+        name, output = str(self.config.function), context.zeros(self.size)
+        context.backend.map(ACTIVATIONS[name][0], output, inputs[0])
+
+        def backward(d_output: Array) -> list[Array]:
+            d_x = context.zeros(self.size)
+            context.backend.map(_activation_backward(name), d_x, d_output, output)
+            return [d_x]
+
+        return output, backward
 
 
 def _squared_deviation(x: Value, mean: Value, share: Value) -> Value:
@@ -155,10 +199,6 @@ def _squared_deviation(x: Value, mean: Value, share: Value) -> Value:
 def _normalise(x: Value, mean: Value, variance: Value, gain: Value, bias: Value) -> tuple[Value, Value]:
     normal = (x - mean) * (1 / sqrt(variance + NORM_EPSILON))
     return normal * gain + bias, normal
-
-
-def _product(a: Value, b: Value, c: Value) -> Value:
-    return a * b * c
 
 
 def _normalise_backward(

@@ -12,13 +12,16 @@ from rnnlm.config.schema import LayerConfig, ModelSettings
 from rnnlm.errors import InputError
 from rnnlm.model.cells import CELLS
 from rnnlm.model.dropout import Dropout, Penalty
-from rnnlm.model.feedforward import Add, Concat, Embedding, LayerNorm, Linear
+from rnnlm.model.feedforward import Activation, Add, Concat, Embedding, LayerNorm, Linear, Multiply
 from rnnlm.model.layer import Layer, Lexicon
+from rnnlm.model.mogrifier import Mogrifier
 from rnnlm.model.outputs.base import Output
 from rnnlm.model.outputs.classes import ClassOutput
+from rnnlm.model.outputs.mixture import MixtureOutput
 from rnnlm.model.outputs.sampled import SampledOutput
 from rnnlm.model.outputs.softmax import SoftmaxOutput
 from rnnlm.model.parameters import ParameterSpec
+from rnnlm.model.qrnn import Qrnn
 from rnnlm.model.recurrent import Recurrent
 
 WORDS = "words"
@@ -28,12 +31,26 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "dropout": Dropout,
     "concat": Concat,
     "add": Add,
+    "multiply": Multiply,
+    "activation": Activation,
+    "mogrifier": Mogrifier,
+    "qrnn": Qrnn,
+    "mixture": MixtureOutput,
     "layer_norm": LayerNorm,
     "penalty": Penalty,
     "softmax": SoftmaxOutput,
     "class": ClassOutput,
     "sampled": SampledOutput,
 } | dict.fromkeys(CELLS, Recurrent)
+
+
+# The keys of the shorthand that only these cells and outputs read.
+OWN_KEYS = {
+    "mogrifier": ("rounds", "rank"),
+    "class": ("classes",),
+    "sampled": ("samples",),
+    "mixture": ("mixtures", "latent_dropout"),
+}
 
 
 def _projection(source: str, size: int) -> LayerConfig:
@@ -48,6 +65,7 @@ def layer_configs(model: ModelSettings) -> tuple[LayerConfig, ...]:
     layers: list[LayerConfig] = []
 
     def stack(name: str, kind: Any, **keys: Any) -> None:
+        keys |= {key: getattr(model, key) for key in OWN_KEYS.get(kind, ())}
         layers.append(
             LayerConfig(name=name, type=kind, inputs=(layers[-1].name if layers else WORDS,), **keys)
         )
@@ -61,28 +79,28 @@ def layer_configs(model: ModelSettings) -> tuple[LayerConfig, ...]:
         stack("embedding_norm", "layer_norm")
     drop("embedding", model.input_dropout)
     sizes = (model.hidden,) if isinstance(model.hidden, int) else model.hidden
+    outputs = []
     for index, size in enumerate(sizes):
         last = index + 1 == len(sizes)
-        stack(
-            f"rnn{index}",
-            model.cell,
-            size=size,
-            proj_size=model.proj_size,
-            weight_dropout=model.weight_dropout,
-        )
+        keys = {key: getattr(model, key) for key in ("proj_size", "weight_dropout", "state_dropout")}
+        if model.cell == "qrnn" and index == 0:
+            keys["kernel_size"] = 2
+        stack(f"rnn{index}", model.cell, size=size, **keys)
         if last and model.tar:
             stack("tar", "penalty", tar=model.tar)
-        drop(f"rnn{index}", model.output_dropout if last else None)
+        outputs.append(layers[-1].name)
+        if not (last and model.sum_layers):
+            drop(f"rnn{index}", model.output_dropout if last else None)
+    if model.sum_layers:
+        layers.append(LayerConfig(name="sum", type="add", inputs=tuple(outputs)))
+        drop(f"rnn{len(sizes) - 1}", model.output_dropout)
     if model.ar:
         stack("ar", "penalty", ar=model.ar)
-    extras = {"class": {"classes": model.classes}, "sampled": {"samples": model.samples}}.get(
-        model.output, {}
-    )
-    if model.tied and (model.proj_size or sizes[-1]) != model.embedding:
+    if model.tied and model.output != "mixture" and (model.proj_size or sizes[-1]) != model.embedding:
         layers.append(_projection(layers[-1].name, model.embedding))
     if model.layer_norm:
         stack("output_norm", "layer_norm")
-    stack("output", model.output, tied=model.tied, **extras)
+    stack("output", model.output, tied=model.tied)
     return tuple(layers)
 
 
@@ -176,7 +194,11 @@ class Graph:
             raise InputError(f"layer '{output.name}': tied must be the name of one embedding layer")
         (embedding,) = embeddings
         last = self.layers[output.inputs[0]]
-        if last.size != embedding.size:
+        if output.type == "mixture":
+            if output.size not in (None, embedding.size):
+                raise InputError(f"layer '{output.name}' is tied, so its size must be {embedding.size}")
+            output = structs.replace(output, size=embedding.size)
+        elif last.size != embedding.size:
             if "projection" in (*self.layers, output.name):
                 raise InputError(
                     f"layer '{output.name}' is tied, so its input must have size {embedding.size}"
@@ -194,7 +216,7 @@ def _ordered(configs: Sequence[LayerConfig]) -> list[LayerConfig]:
             raise InputError(f"model.layers: the name '{config.name}' is already taken")
         by_name[config.name] = config
     if not configs or not issubclass(LAYER_TYPES[configs[-1].type], Output):
-        raise InputError("model.layers: the last layer must be a softmax, class or sampled output")
+        raise InputError("model.layers: the last layer must be a softmax, class, sampled or mixture output")
     read = {name for config in configs for name in config.inputs}
     for config in configs:
         _check_keys(config)

@@ -77,6 +77,17 @@ class Context:
         assert self.gradients is not None
         return self.gradients.target(name)
 
+    def linear_gradients(self, weight: str, bias: str | None, d_y: Array, x: Array) -> Array:
+        """Of the named tensors in y = x @ weight.T + bias, from operands. Returns the weight's."""
+        d_weight, adding = self.gradient(weight)
+        if bias is None:
+            with self.backend.side_stream():
+                self.backend.matmul(d_weight, d_y.T, x, adding)
+        else:
+            d_bias, adding_bias = self.gradient(bias)
+            self.backend.linear_gradients(d_weight, d_bias, d_y, x, (adding, adding_bias))
+        return d_weight
+
     def add_gradient_rows(self, name: str, ids: Array, rows: Array) -> None:
         assert self.gradients is not None
         self.gradients.add_rows(name, ids, rows)

@@ -1,22 +1,20 @@
 """train.init_from: the [model] keys and the weights that a new run takes from a trained model."""
 
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import numpy as np
 
 from rnnlm.config.keys import FIXED_DEFAULTS, SHORTHAND_KEYS, Values, nest
-from rnnlm.config.schema import LayerConfig, ModelSettings
+from rnnlm.config.schema import CellName, LayerConfig, ModelSettings
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.errors import InputError
 from rnnlm.model.file import SavedModel
-from rnnlm.model.graph import Graph, layer_configs
+from rnnlm.model.graph import OWN_KEYS, Graph, layer_configs
 from rnnlm.model.outputs.classes import ClassOutput
 from rnnlm.model.outputs.softmax import WordLogits
-from rnnlm.model.recurrent import Recurrent
 
 Arrays = dict[str, np.ndarray]
-_OUTPUT_SIZES = {"class": "classes", "sampled": "samples"}
 
 
 def inherited_keys(source: Graph, given: Values) -> Values:
@@ -27,7 +25,7 @@ def inherited_keys(source: Graph, given: Values) -> Values:
     settings = msgspec.convert(nest(keys)["model"], ModelSettings)
     if Graph(layer_configs(settings), source.output.lexicon).configs == source.configs:
         return keys
-    layers = msgspec.to_builtins(source.configs)
+    layers = [*msgspec.to_builtins(source.configs)]
     for key in sorted(SHORTHAND_KEYS & given.keys(), key=lambda key: key != "model.output"):
         _set_in_layers(layers, source, key.removeprefix("model."), given[key])
     return {"model.layers": layers}
@@ -37,7 +35,7 @@ def _as_shorthand(graph: Graph) -> Values:
     """Right only if the shorthand can express the graph."""
     configs, output = {config.name: config for config in graph.configs}, graph.output.config
     absent = LayerConfig(name="absent", type="dropout", inputs=(), rate=0.0)
-    recurrent = [layer.config for layer in graph.layers.values() if isinstance(layer, Recurrent)] or [absent]
+    recurrent = [config for config in graph.configs if config.type in get_args(CellName)] or [absent]
     embedding = configs.get("embedding", absent)
     dropouts = [configs.get(f"{layer.name}_dropout", absent) for layer in (embedding, *recurrent)]
     first, between, last = dropouts[0].rate, dropouts[1].rate, dropouts[-1].rate
@@ -52,14 +50,17 @@ def _as_shorthand(graph: Graph) -> Values:
         "locked_dropout": any(layer.locked for layer in dropouts),
         "word_dropout": embedding.word_dropout,
         "weight_dropout": recurrent[0].weight_dropout,
+        "state_dropout": recurrent[0].state_dropout,
+        "sum_layers": "sum" in configs,
         "ar": configs.get("ar", absent).ar,
         "tar": configs.get("tar", absent).tar,
         "layer_norm": "output_norm" in configs,
         "tied": bool(output.tied),
         "output": output.type,
     }
-    if size := _OUTPUT_SIZES.get(output.type):
-        keys[size] = getattr(output, size)
+    keys |= {
+        key: getattr(layer, key) for layer in (recurrent[0], output) for key in OWN_KEYS.get(layer.type, ())
+    }
     return {
         f"model.{key}": FIXED_DEFAULTS[f"model.{key}"] if value is None else value
         for key, value in keys.items()
@@ -70,11 +71,12 @@ def _set_in_layers(layers: list[dict[str, Any]], source: Graph, key: str, value:
     """Set a key of the shorthand in every layer that has it."""
     if key == "output":
         if value != layers[-1]["type"]:
-            layers[-1].pop(_OUTPUT_SIZES.get(layers[-1]["type"], ""), None)
+            layers[-1] = {name: layers[-1][name] for name in ("name", "inputs", "tied") if name in layers[-1]}
         layers[-1]["type"] = value
-    elif key in _OUTPUT_SIZES.values():
-        if key == _OUTPUT_SIZES.get(layers[-1]["type"]):
-            layers[-1][key] = value
+    elif any(key in keys for keys in OWN_KEYS.values()):
+        for layer in layers:
+            if key in OWN_KEYS.get(layer["type"], ()):
+                layer[key] = value
     else:
         name = {"dropout": "rate", "locked_dropout": "locked"}.get(key, key)
         takers = [layer for layer in layers if name in source.layers[layer["name"]].keys]

@@ -30,6 +30,7 @@ class Rule:
     moments = 0
     weight_decay = 0.0
     decays_vectors = True  # biases and gains
+    skips_rows = True  # whether a step without a gradient is linear, so that it can be made up later
 
     def settings(self, step: int, lrate: float) -> tuple[float, ...]:
         """The formula's last arguments for a step, counted from 1."""
@@ -111,9 +112,23 @@ class AdamW(Rule):
         ]
 
 
+def _adam(
+    weight: Value, gradient: Value, mean: Value, power: Value, decay: Value, *settings: Value
+) -> tuple[Value, ...]:
+    return _adamw(weight, gradient + decay * weight, mean, power, 0.0, *settings)
+
+
+class Adam(AdamW):
+    """Its weight decay is an L2 penalty, which is added to the gradient."""
+
+    def __init__(self, betas: tuple[float, float] = (0.9, 0.99), weight_decay: float = 0.0) -> None:
+        super().__init__(betas, weight_decay)
+        self.formula, self.skips_rows = _adam, not weight_decay
+
+
 def build_rule(train: TrainSettings) -> Rule:
-    if train.optimizer == "adamw":
-        return AdamW(train.betas, train.weight_decay)
+    if train.optimizer != "sgd":
+        return {"adam": Adam, "adamw": AdamW}[train.optimizer](train.betas, train.weight_decay)
     return Sgd(train.momentum, train.weight_decay)
 
 

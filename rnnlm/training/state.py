@@ -30,6 +30,10 @@ class TrainingState:
         self.backend, self._seed = weights.backend, seed
         # Each worker keeps the rows of the whole batch, since their gradients are added up.
         capacities = graph.most_rows_used(shape.steps * shape.all_sequences)
+        self._all_rows = {}
+        if not rule.skips_rows:
+            capacities = dict.fromkeys(graph.tables, graph.output.size)
+            self._all_rows = dict.fromkeys(graph.tables, np.arange(graph.output.size))
         self.optimizer = Optimizer(weights, capacities, rule, clip, averaging)
         self.network = Network(graph, weights, Phase.TRAIN, shape, self.optimizer.gradients)
         self.loss = TrainingLoss(self.network, epoch_tokens)
@@ -42,7 +46,7 @@ class TrainingState:
         network.load(batch)
         network.draw(self._seed, optimizer.steps + 1)
         network.feed.send()
-        optimizer.prepare(network.rows_used(batch), lrate, average_share)
+        optimizer.prepare(self._all_rows or network.rows_used(batch), lrate, average_share)
         return (EXACT,) if exact else ()
 
     def snapshot(self, copy: bool = True) -> dict[str, np.ndarray]:

@@ -96,12 +96,17 @@ class WordLogits(Output):
         self.table = self.names[0]
         self.counts = np.maximum(lexicon.counts, 1).astype(np.float64)
 
+    @property
+    def width(self) -> int:
+        """Of a word's row."""
+        return self.input_sizes[0]
+
     def tensors(self) -> dict[str, ParameterSpec]:
         # Starting as the unigram model saves the first hundreds of steps.
         tensors = {self.names[1]: ParameterSpec((self.size,), centre=np.log(self.counts / self.counts.sum()))}
         if not self.config.tied:
-            spread = min(EMBEDDING_SPREAD, self.input_sizes[0] ** -0.5)
-            tensors = {self.names[0]: ParameterSpec((self.size, self.input_sizes[0]), spread)} | tensors
+            spread = min(EMBEDDING_SPREAD, self.width**-0.5)
+            tensors = {self.names[0]: ParameterSpec((self.size, self.width), spread)} | tensors
         return tensors
 
 
