@@ -92,9 +92,6 @@ def test_a_text_is_read_once(tmp_path, monkeypatch):
     monkeypatch.delattr(counting, "read_sentence_parts")
     classed, order = with_classes(vocabulary, data_in(tmp_path), 3)
     assert corpus.open(classed).counts.tolist() == vocabulary.text_counts[order].tolist()
-    assert units_of(corpus.open(vocabulary).reordered(order), classed) == units_of(
-        corpus.open(classed), classed
-    )
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,6 @@ class Mixture:
         self.counts = weighted("counts")
         self.unweighted_counts = np.sum([text.counts for text in texts], axis=0)
         self.digests = {file: digest for text in texts for file, digest in text.digests.items()}
-        self.has_huge_lines = any(text.has_huge_lines for text in texts)
-        self.end_code = texts[0].end_code
 
     def blocks(self, pass_seed: tuple[int, int] | None = None) -> list[Block]:
         """What the pass reads. `pass_seed` is the run's seed and the pass's number."""

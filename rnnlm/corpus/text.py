@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from xopen import xopen
 
 from rnnlm.config.schema import BlankLines
-from rnnlm.corpus.markers import ALL_MARKERS, BOS, EOS, UNK, Markers, may_hold_markers  # noqa: F401
+from rnnlm.corpus.markers import ALL_MARKERS, Markers, may_hold_markers
 from rnnlm.errors import InputError, RnnlmError
 
 # For files that are read by whole lines. Text to train or evaluate on may have lines of any length.
@@ -71,11 +71,6 @@ def is_regular_file(source: Source) -> bool:
 
 def split_fields(line: str) -> list[str]:
     return unicodedata.normalize("NFC", line.replace("\ufeff", "")).split()
-
-
-def strip_markers(fields: list[str]) -> list[str]:
-    """A sentence's words. Where there is a model, its vocabulary's `markers` decide instead."""
-    return ALL_MARKERS.strip(fields)
 
 
 def split_words(line: str, markers: Markers = ALL_MARKERS) -> list[str]:

@@ -4,7 +4,6 @@ A code is an int32: the id, then a bit that marks a sentence's end, then two bit
 ordinary token, 2 for an OOV, and 0 for a place that is not predicted. So zero is padding.
 """
 
-import copy
 import hashlib
 from collections.abc import Sequence
 from itertools import pairwise
@@ -67,15 +66,6 @@ class TokenFile:
             for start in range(0, self.tokens, _HASHED_TOKENS):
                 codes.update(self.read(start, min(start + _HASHED_TOKENS, self.tokens)).data)
         return {name: digest or codes.hexdigest() for name, digest in self._digests.items()}
-
-    def reordered(self, order: np.ndarray) -> "TokenFile":
-        """The same text, under a vocabulary whose id i was id order[i]."""
-        new_ids = np.argsort(order).astype(np.int32)
-        text = copy.copy(self)
-        text.counts = self.counts[order]
-        text._code_of = new_ids[self._code_of >> ID_SHIFT] << ID_SHIFT | self._code_of & (END_BIT | KIND_BITS)
-        text.end_code = int(text._code_of[SENTENCE_END])
-        return text
 
     @property
     def unweighted_counts(self) -> np.ndarray:

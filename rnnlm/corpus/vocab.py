@@ -231,10 +231,3 @@ class Vocabulary:
             len(starts) < 2 or starts[0] != 0 or starts[-1] != len(self) or np.diff(starts).min() < 1
         ):
             raise ValueError("classes must cover the vocabulary, and none may be empty")
-
-
-def build_vocabulary(data: Any, files: Any, classes: int | None) -> Vocabulary:
-    from rnnlm.corpus.training_text import TrainingCorpus, with_classes
-
-    vocabulary = TrainingCorpus(data, [list(files)]).vocabulary()
-    return vocabulary if classes is None else with_classes(vocabulary, data, classes)[0]
