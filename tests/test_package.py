@@ -1,6 +1,7 @@
 """The shipped recipes, and the rules about who imports what."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,22 +17,15 @@ from rnnlm.model.graph import Graph, layer_configs
 from rnnlm.model.layer import Lexicon
 
 PACKAGE = Path(rnnlm.__file__).parent
-ORDER = [
-    "cli",
-    "commands",
-    "api",
-    "plot",
-    "trainer",
-    "decoding",
-    "training",
-    "evaluation",
-    "formats",
-    "model",
-    "reader",
-    "corpus",
-    "backend",
-    "config",
-]
+# The first column of the table of modules.
+LAYOUT = (
+    (PACKAGE.parent / "docs/internals.md")
+    .read_text(encoding="utf-8")
+    .partition("## Layout")[2]
+    .partition("\n## ")[0]
+)
+ROWS = [re.findall(r"`(\w+)", line.split("|")[1]) for line in LAYOUT.splitlines() if line.startswith("| `")]
+RANKS = {name: rank for rank, names in enumerate(ROWS) for name in names}
 
 
 def imports(path):
@@ -42,14 +36,19 @@ def imports(path):
             )
 
 
-def test_imports_run_one_way_and_only_the_back_end_knows_the_device():
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imports(path):
-            assert name[0] != "torch", path
-            assert name[0] not in ("numba", "cupy", "llvmlite") or part == "backend", path
-            if name[0] == "rnnlm" and part in ORDER and name[1:2] and name[1] in ORDER:
-                assert ORDER.index(name[1]) >= ORDER.index(part), (path, name)
+def test_imports_run_down_the_documented_table_and_only_the_back_end_names_a_device():
+    assert RANKS.keys() == {path.stem for path in PACKAGE.glob("[a-z]*") if path.name != "py.typed"}
+    for file in (*PACKAGE.glob("[a-z]*/**/*.py"), *PACKAGE.glob("[a-z]*.py")):
+        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imports(file):
+            assert name[0] != "torch", file
+            if name[0] in ("numba", "cupy", "llvmlite") or name[1:3] in (
+                ["backend", "cpu"],
+                ["backend", "cuda"],
+            ):
+                assert part == "backend", (file, name)
+            if name[0] == "rnnlm" and name[1:2] and name[1] in RANKS:
+                assert RANKS[name[1]] >= RANKS[part], (file, name)
 
 
 def test_help_imports_nothing_heavy():
@@ -60,7 +59,14 @@ def test_help_imports_nothing_heavy():
 
 
 # The published counts, in millions.
-PARAMETERS = {"ptb-small": 4.7, "ptb-medium": 19.8, "ptb-large": 66.0, "ptb-awd": 24.2}
+PARAMETERS = {
+    "ptb-small": 4.7,
+    "ptb-medium": 19.8,
+    "ptb-large": 66.0,
+    "ptb-awd": 24.2,
+    "ptb-mogrifier": 24.0,
+    "ptb-mos": 21.5,
+}
 
 
 @pytest.mark.parametrize("name", recipe_names())
