@@ -35,8 +35,8 @@ def test_the_shape_of_the_distribution(sampler, odds):
 
 
 def test_words_are_found_across_blocks():
-    chances = np.zeros(300)
-    chances[[0, 127, 128, 200, 299]] = 0.2
+    chances = np.zeros(2000)
+    chances[[0, 127, 128, 200, 1999]] = 0.2
     assert shares(Sampler(), chances) == pytest.approx(chances, abs=2e-3)
 
 
@@ -108,3 +108,9 @@ def test_blanks_are_never_drawn():
     model = on_cpu(tiny_model(words=[*WORDS, "<blk>"], reserved=[len(WORDS)]))
     (text,) = model.sample(length=300, seed=0)
     assert len(text.split()) + text.count("\n") == 300
+
+
+def test_drawing_a_class_first_gives_the_same_words(open_tuned):
+    model = rnnlm.Model(tiny_model("tanh"), open_tuned("float32"))
+    from_whole_distribution = model.sample(3, seed=0, max_length=9, temperature=1 + 1e-12)
+    assert model.sample(3, seed=0, max_length=9) == from_whole_distribution

@@ -1,5 +1,6 @@
 """Scores of chosen words after chosen histories, for searches that grow their hypotheses word by word."""
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -128,40 +129,54 @@ class WordScorer:
 
     def _score(self, by_place: list[list[History]]) -> None:
         """Give new histories their probabilities. The networks step once for each place in a word."""
-        new, befores = [], []
-        for histories in by_place:
-            parents = [history._before for history in histories]
-            new += histories
-            befores += parents
-            self._step([parent for parent in dict.fromkeys(parents) if not parent._slots])
-        networks = []
-        for index, pool in enumerate(self._pools):
-            slots = [before._slots[index].number for before in befores]
-            logprobs = pool.logprobs(slots, [history._unit.ids[index] for history in new])
-            networks.append(logprobs - [history._unit.penalties[index] for history in new])
-        logprobs = self._models.combine(networks, self._ngram_logprobs(befores, new))
-        for history, before, logprob in zip(new, befores, logprobs.tolist(), strict=True):
+        befores = {history: history._before for histories in by_place for history in histories}
+        networks = [self._network_logprobs(index, by_place) for index in range(len(self._pools))]
+        logprobs, ngram = networks[0], self._ngram_logprobs(befores)
+        # With nothing to mix or mend, a decoder's single word is spared NumPy's overhead.
+        if len(networks) > 1 or ngram is not None or not math.isfinite(sum(logprobs)):
+            logprobs = self._models.combine([*map(np.array, networks)], ngram).tolist()
+        for (history, before), logprob in zip(befores.items(), logprobs, strict=True):
             history._logprob = logprob if before._whole else before._logprob + logprob
+            before._before = None
 
-    def _step(self, histories: list[History]) -> None:
-        if not histories:
-            return
-        for index, pool in enumerate(self._pools):
-            sources = [history._before._slots[index].number for history in histories]
-            numbers = pool.advance(sources, [[history._unit.ids[index] for history in histories]])
-            for history, number in zip(histories, numbers[0].tolist(), strict=True):
-                history._slots.append(Slot(pool, number))
-        for history in histories:
-            history._before = None
+    def _network_logprobs(self, index: int, by_place: list[list[History]]) -> list[float]:
+        pool, found, others = self._pools[index], {}, []
+        for histories in by_place:
+            # A history gets its state along with the score of the first unit after it.
+            firsts: dict[History, History] = {}
+            for history in histories:
+                if (
+                    len(history._before._slots) > index
+                    or firsts.setdefault(history._before, history) is not history
+                ):
+                    others.append(history)
+            if firsts:
+                slots, logprobs = pool.step_to_logprobs(
+                    [before._before._slots[index].number for before in firsts],
+                    [before._unit.ids[index] for before in firsts],
+                    [history._unit.ids[index] for history in firsts.values()],
+                )
+                for (before, history), slot, logprob in zip(firsts.items(), slots, logprobs, strict=True):
+                    before._slots.append(Slot(pool, slot))
+                    found[history] = logprob
+        if others:
+            slots = [history._before._slots[index].number for history in others]
+            logprobs = pool.logprobs(slots, [history._unit.ids[index] for history in others]).tolist()
+            found.update(zip(others, logprobs, strict=True))
+        return [
+            found[history] - history._unit.penalties[index] for histories in by_place for history in histories
+        ]
 
-    def _ngram_logprobs(self, befores: list[History], new: list[History]) -> np.ndarray | None:
+    def _ngram_logprobs(self, befores: dict[History, History]) -> np.ndarray | None:
         if (arpa := self._models.arpa) is None:
             return None
         ngrams = []
-        for before, history in zip(befores, new, strict=True):
+        for history, before in befores.items():
             ngrams.append((*before._ngram, history._unit.ngram_key))
             history._ngram = arpa.start if history._unit is self._end else ngrams[-1][1:]
-        return arpa.logprobs(np.array(ngrams, np.uint64)) - [history._unit.ngram_penalty for history in new]
+        return arpa.logprobs(np.array(ngrams, np.uint64)) - [
+            history._unit.ngram_penalty for history in befores
+        ]
 
     def _spelling(self, word: str, history: History) -> list[_Unit]:
         if history._unit.scorer is not self._mark:

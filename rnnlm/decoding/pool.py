@@ -1,12 +1,13 @@
 """A pool of recurrent states on the device, under everything that scores, searches or samples.
 
 A slot holds what the network knows after some units: each layer's state, and the vector that the output
-layer reads. `advance` fills slots from slots. `logprobs` and `distribution` ask them about the next unit.
+layer reads. `advance` fills slots from slots. `logprobs` and `ask` tell about the unit that comes next.
 """
 
 import bisect
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ from rnnlm.backend.feed import Fields
 from rnnlm.backend.formula import same
 from rnnlm.backend.program import Array, Program
 from rnnlm.model.file import SavedModel
-from rnnlm.model.layer import Phase, Shape
+from rnnlm.model.layer import Context, Phase, Shape
 from rnnlm.model.network import Network
+from rnnlm.model.outputs.base import Output
 from rnnlm.model.outputs.softmax import target_logits
 from rnnlm.model.parameters import Weights
 
@@ -32,29 +34,36 @@ _HIDDEN = "the output's input"
 Ids = Sequence[int] | np.ndarray
 
 
+# What a program records from the output layer, given what that reads. The result reads it after a run.
+Question = Callable[[Context, Array], Callable[[], Any]]
+
+
 class _Recorded(NamedTuple):
-    """A program for one shape, the host arrays that feed it, and a function that reads its result."""
+    """A program for one shape, the host arrays that feed it, and a function that reads its answer."""
 
     program: Program
     send: Callable[[], None]
     sources: np.ndarray  # [B]
-    units: np.ndarray  # [B], or [T, B] to advance
+    units: np.ndarray  # [T, B]
     into: np.ndarray  # [T, B]
-    read: Callable[[], Any]
+    targets: np.ndarray  # [B]
+    read: Callable[[], Any] | None
 
 
 class StatePool:
     """It grows as needed. `lock` guards the back end, so any thread may call it."""
 
     def __init__(self, saved: SavedModel, weights: Weights, lock: "threading.RLock") -> None:
-        self.vocabulary, self.lock = saved.vocabulary, lock
+        self.vocabulary, self.output, self.lock = saved.vocabulary, saved.graph.output, lock
         self._graph, self._weights, self._backend = saved.graph, weights, weights.backend
         self._tables: dict[str, Array] = {}  # a row for each slot
         self._normalisers = np.full(FIRST_CAPACITY, np.nan)  # by slot; NaN until it is needed
         self._free = [*range(FIRST_CAPACITY - 1, SPARE, -1)]
-        self._recorded: dict[tuple[str, int, int], _Recorded] = {}
+        self._recorded: dict[tuple[Question | None, int, int], _Recorded] = {}
+        self._predict, self._logit = partial(_predict, self.output), partial(_logit, self.output)
         self._units_read, self._precomputing = 0, False
-        self.start = int(self.advance([ZERO], [[saved.vocabulary.eos]])[0, 0])  # before a sentence
+        # The state before a sentence. It and the two slots before it are never freed.
+        self.start = int(self.advance([ZERO], [[saved.vocabulary.eos]])[0, 0])
 
     def allocate(self, count: int) -> list[int]:
         with self.lock:
@@ -75,71 +84,90 @@ class StatePool:
         with self.lock:
             if into is None:
                 into = np.array(self.allocate(units.size), np.int64).reshape(units.shape)
-            self._count(units.size)
             first = 0
             while first < len(units):
-                steps = _largest(STEPS, len(units) - first)
-                window = slice(first, first + steps)
-                for part, used, recorded in self._parts("advance", len(sources), steps):
-                    recorded.units[:, :used] = units[window, part]
-                    recorded.into[:, :used], recorded.into[:, used:] = into[window, part], SPARE
-                    self._run(recorded, sources[part])
-                first += steps
-                sources = into[first - 1]
+                end = first + max(steps for steps in STEPS if first + steps <= len(units))
+                self._run(None, sources, None, units[first:end], into[first:end])
+                first, sources = end, into[end - 1]
             self._normalisers[into] = np.nan
         return into
 
+    def ask(self, question: Question, slots: Ids, targets: Ids | None = None) -> Any:
+        """The answer for each slot to one of the output's questions, such as its `distribution`."""
+        with self.lock:
+            return self._run(question, slots, targets)
+
+    def step(self, question: Question, sources: Ids, units: Ids) -> tuple[list[int], Any]:
+        """`advance` by one unit each and `ask`, in one trip to the device."""
+        with self.lock:
+            slots = self.allocate(len(sources))
+            for slot in slots:
+                self._normalisers[slot] = np.nan
+            return slots, self._run(question, sources, None, (units,), (slots,))
+
     def logprobs(self, slots: Ids, targets: Ids) -> np.ndarray:
         """ln P of each target after its slot. Where the output allows, a slot is normalised only once."""
+        slots, targets, logprobs = np.asarray(slots), np.asarray(targets), np.empty(len(slots))
+        with self.lock, np.errstate(invalid="ignore"):
+            if self.output.logit_tensors is None:
+                return self._run(self._predict, slots, targets)[:, 0].astype(np.float64)
+            # A slot's first target pays for the whole softmax, and each of the others for a dot product.
+            is_first = np.zeros(len(slots), bool)
+            is_first[np.unique(slots, return_index=True)[1]] = True
+            is_first &= np.isnan(self._normalisers[slots])
+            if len(rows := np.flatnonzero(is_first)):
+                logprobs[rows], self._normalisers[slots[rows]] = self._run(
+                    self._predict, slots[rows], targets[rows]
+                ).T
+            if len(rows := np.flatnonzero(~is_first)):
+                logits = self._run(self._logit, slots[rows], targets[rows])[:, 0]
+                logprobs[rows] = np.minimum(logits - self._normalisers[slots[rows]], 0)
+        return logprobs
+
+    def step_to_logprobs(self, sources: Ids, units: Ids, targets: Ids) -> tuple[list[int], list[float]]:
+        """`advance` by one unit each and `logprobs`, in one trip to the device."""
         with self.lock:
-            if self._graph.output.logit_tensors is None:
-                return self._each("predict", slots, targets)
-            normalisers = self._normalisers[slots]
-            if len(fresh := np.asarray(slots)[np.isnan(normalisers)]):
-                fresh = np.unique(fresh) if len(fresh) > 1 else fresh
-                self._normalisers[fresh] = self._each("normalise", fresh, None)
-                normalisers = self._normalisers[slots]
-            with np.errstate(invalid="ignore"):
-                return np.minimum(self._each("logit", slots, targets) - normalisers, 0)
+            slots = self.allocate(len(sources))
+            logprobs, normalisers = self._run(self._predict, sources, targets, (units,), (slots,)).T.tolist()
+            for slot, normaliser in zip(slots, normalisers, strict=True):
+                self._normalisers[slot] = normaliser
+        return slots, logprobs
 
-    def distribution(self, slots: Ids) -> np.ndarray:
-        """ln P of every unit after each slot, [slots, V]."""
-        parts = []
-        with self.lock:
-            for part, used, recorded in self._parts("distribution", len(slots)):
-                self._run(recorded, slots[part])
-                parts.append(recorded.read()[:used])
-        if len(parts) == 1:
-            return parts[0]
-        return np.concatenate([np.empty((0, len(self.vocabulary)), self._backend.real), *parts])
+    def _run(
+        self, question: Question | None, sources: Ids, targets: Ids | None, units: Any = (), into: Any = ()
+    ) -> Any:
+        """Advance the sources if there are units, and then answer the question if there is one."""
+        used, most = len(sources), SEQUENCES[-1]
+        if used > most:
+            parts = [
+                self._run(
+                    question,
+                    sources[part],
+                    None if targets is None else targets[part],
+                    [row[part] for row in units],
+                    [row[part] for row in into],
+                )
+                for part in (slice(first, first + most) for first in range(0, used, most))
+            ]
+            return question and np.concatenate(parts)
 
-    def _each(self, job: str, slots: Ids, targets: Ids | None) -> np.ndarray:
-        results = np.empty(len(slots))
-        for part, used, recorded in self._parts(job, len(slots)):
-            if targets is not None:
-                recorded.units[:used] = targets[part]
-            self._run(recorded, slots[part])
-            results[part] = recorded.read()[:used, 0]
-        return results
-
-    def _parts(self, job: str, count: int, steps: int = 1) -> Iterator[tuple[slice, int, _Recorded]]:
-        """Cut a job into parts that fit the programs: each part's rows, their number, and its program."""
-        most = SEQUENCES[-1]
-        for first in range(0, count, most):
-            used = min(most, count - first)
-            key = job, steps, _smallest(SEQUENCES, used)
-            if key not in self._recorded:
-                self._recorded[key] = self._record(job, Shape(*key[1:]))
-            yield slice(first, first + used), used, self._recorded[key]
-
-    def _run(self, recorded: _Recorded, sources: Ids) -> None:
-        # The padding keeps whatever it was last given, which does no harm.
-        recorded.sources[: len(sources)] = sources
+        self._count(used * len(units))
+        key = question, len(units), SEQUENCES[bisect.bisect_left(SEQUENCES, used)]
+        recorded = self._recorded.get(key) or self._recorded.setdefault(key, self._record(*key))
+        # The padding reads whatever it was last given, which does no harm, and writes to the spare slot.
+        recorded.sources[:used] = sources
+        if targets is not None:
+            recorded.targets[:used] = targets
+        if len(units):
+            recorded.into.fill(SPARE)
+            recorded.units[:, :used], recorded.into[:, :used] = units, into
         recorded.send()
         recorded.program.run()
+        return recorded.read and recorded.read()[:used]
 
-    def _record(self, job: str, shape: Shape) -> _Recorded:
-        fields: Fields = {"sources": ((shape.sequences, 1), np.uint32), "into": ((shape.rows, 1), np.uint32)}
+    def _record(self, question: Question | None, steps: int, sequences: int) -> _Recorded:
+        backend, shape = self._backend, Shape(max(steps, 1), sequences)
+        fields: Fields = {"sources": ((sequences, 1), np.uint32), "into": ((shape.rows, 1), np.uint32)}
         network = Network(
             self._graph,
             self._weights,
@@ -148,49 +176,33 @@ class StatePool:
             extra_fields=fields,
             precompute_inputs=self._precomputing,
         )
-        network.batch.keep.fill(1)
-        # `normalise` leaves these targets as they are: any unit would do whose logit is of ordinary size.
-        network.batch.targets.fill(self.vocabulary.eos)
-        if job == "advance":
-            units, (program, read) = network.batch.inputs, self._record_advance(network)
-        else:
-            units, (program, read) = network.batch.targets[0], self._record_output(job, network)
-        sources, into = network.feed.host["sources"][:, 0], network.feed.host["into"].reshape(shape.steps, -1)
-        return _Recorded(program, network.feed.send, sources, units, into, read)
-
-    def _record_advance(self, network: Network) -> tuple[Program, Callable[[], Any]]:
-        backend, context = self._backend, network.context
-        sources, into = context.fed["sources"], context.fed["into"]
-        with backend.record() as stepping:
-            hidden = network.record_body()
-            if hidden.dtype != backend.real:
-                hidden, rounded = context.zeros(hidden.shape[1]), hidden
-                backend.map(same, hidden, rounded)
-            backend.scatter(self._table(_HIDDEN, hidden), into, hidden)
-            for name, state in context.state.items():
-                backend.scatter(self._table(name, state), into[-len(sources) :], state)
+        context, sources = network.context, network.feed.device["sources"]
+        with backend.record() as work:
+            hidden = self._record_advance(network) if steps else backend.take(self._tables[_HIDDEN], sources)
+            read = question(context, backend.operand(hidden)) if question else None
         # Fetching comes first, but the states' buffers exist only once the layers have been recorded.
         with backend.record() as program:
             for name, state in context.state.items():
                 backend.gather(state, self._tables[name], sources)
-        program.launches += stepping.launches
-        return program, lambda: None
+        program.launches += work.launches
+        network.batch.keep.fill(1)
+        fed, batch = network.feed.host, network.batch
+        into = fed["into"].reshape(-1, sequences)
+        return _Recorded(
+            program, network.feed.send, fed["sources"][:, 0], batch.inputs, into, batch.targets[0], read
+        )
 
-    def _record_output(self, job: str, network: Network) -> tuple[Program, Callable[[], np.ndarray]]:
-        backend, context, output = self._backend, network.context, self._graph.output
-        with backend.record() as program:
-            x = backend.operand(backend.take(self._tables[_HIDDEN], context.fed["sources"]))
-            if job == "distribution":
-                return program, output.distribution(context, x)
-            result = context.logprob
-            if job != "logit":
-                output.predict(context, x, None)
-            if job != "predict":
-                assert output.logit_tensors is not None
-                result = target_logits(context, x, output.logit_tensors)
-            if job == "normalise":
-                backend.map(_difference, result, result, context.logprob)
-        return program, lambda: backend.download(result)
+    def _record_advance(self, network: Network) -> Array:
+        backend, context = self._backend, network.context
+        into, hidden = context.fed["into"], network.record_body()
+        stored = hidden
+        if hidden.dtype != backend.real:
+            stored = context.zeros(hidden.shape[1])
+            backend.map(same, stored, hidden)
+        backend.scatter(self._table(_HIDDEN, stored), into, stored)
+        for name, state in context.state.items():
+            backend.scatter(self._table(name, state), into[-len(state) :], state)
+        return hidden
 
     def _table(self, name: str, like: Array) -> Array:
         if name not in self._tables:
@@ -207,10 +219,11 @@ class StatePool:
         self._recorded.clear()  # the programs hold the old tables
 
     def _count(self, units: int) -> None:
+        """Once it pays, programs that advance are recorded again with their first product precomputed."""
         self._units_read += units
         if not self._precomputing and self._graph.repays_precomputing(self._units_read):
             self._precomputing = True
-            self._recorded = {key: kept for key, kept in self._recorded.items() if key[0] != "advance"}
+            self._recorded = {key: kept for key, kept in self._recorded.items() if not key[1]}
 
 
 class Slot:
@@ -222,20 +235,28 @@ class Slot:
         self.pool, self.number = pool, number
 
     def __del__(self) -> None:
-        if self.number != self.pool.start:
+        if self.number > self.pool.start:
             self.pool.free((self.number,))
 
     def __deepcopy__(self, memo: object) -> "Slot":
         return self
 
 
+def _predict(output: Output, context: Context, x: Array) -> Callable[[], np.ndarray]:
+    """Two columns: ln P of the target, and the normaliser if the output has just one."""
+    backend, answer = context.backend, context.zeros(2)
+    output.predict(context, x, None)
+    backend.map(same, answer[:, :1], context.logprob)
+    if names := output.logit_tensors:
+        backend.map(_difference, answer[:, 1:], target_logits(context, x, names), context.logprob)
+    return lambda: backend.download(answer)
+
+
+def _logit(output: Output, context: Context, x: Array) -> Callable[[], np.ndarray]:
+    assert output.logit_tensors is not None
+    logits = target_logits(context, x, output.logit_tensors)
+    return lambda: context.backend.download(logits)
+
+
 def _difference(a: Any, b: Any) -> Any:
     return a - b
-
-
-def _smallest(sizes: Sequence[int], needed: int) -> int:
-    return sizes[bisect.bisect_left(sizes, needed)]
-
-
-def _largest(sizes: Sequence[int], room: int) -> int:
-    return sizes[bisect.bisect_right(sizes, room) - 1]

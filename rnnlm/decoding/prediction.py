@@ -33,18 +33,18 @@ class State:
 
 
 def start(pool: StatePool) -> tuple[np.ndarray, State]:
-    return pool.distribution([pool.start]), State([Slot(pool, pool.start)])
+    return pool.ask(pool.output.distribution, [pool.start]), State([Slot(pool, pool.start)])
 
 
 def step(pool: StatePool, ids: ArrayLike, state: State) -> tuple[np.ndarray, State]:
-    units = np.atleast_1d(ids)
-    if units.shape != (len(state),) or (len(units) and units.dtype.kind not in "iu"):
+    array = np.array(ids, ndmin=1, copy=None)
+    units = array.tolist()
+    if array.shape != (len(state.slots),) or (units and array.dtype.kind not in "iu"):
         raise InputError(f"step needs one word id for each of the state's {len(state)} hypotheses")
-    if not all(0 <= unit < len(pool.vocabulary) for unit in units.tolist()):
+    if units and not 0 <= min(units) <= max(units) < pool.output.size:
         raise InputError(f"word ids must be from 0 to {len(pool.vocabulary) - 1}")
     sources = [slot.number for slot in state.slots if slot.pool is pool]
-    if len(sources) < len(state):
+    if len(sources) < len(units):
         raise InputError("this state comes from another model")
-    slots = pool.advance(sources, units[None])[0]
-    after = State([Slot(pool, number) for number in slots.tolist()])
-    return pool.distribution(slots), after
+    slots, logprobs = pool.step(pool.output.distribution, sources, units)
+    return logprobs, State([Slot(pool, number) for number in slots])

@@ -10,7 +10,7 @@ import numpy as np
 
 from rnnlm.corpus.units import SPACE
 from rnnlm.corpus.vocab import Vocabulary
-from rnnlm.decoding.pool import Slot, StatePool
+from rnnlm.decoding.pool import ZERO, Slot, StatePool
 from rnnlm.decoding.trie import stream_logprobs
 from rnnlm.errors import InputError, RnnlmError
 
@@ -35,6 +35,10 @@ class Sampler:
         if not 0 < self.top_p <= 1:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
 
+    @property
+    def is_plain(self) -> bool:
+        return self.temperature == self.top_p == 1 and self.top_k is None
+
     def choose(self, logprobs: np.ndarray, point: float) -> int:
         """The word at `point`, from 0 up to 1, of the distribution's running sum."""
         if self.temperature < 1e-20:
@@ -43,6 +47,8 @@ class Sampler:
             logprobs = (logprobs - logprobs.max()) / self.temperature
         odds = np.exp(logprobs)
         if self.top_k is None and self.top_p == 1:
+            if len(odds) <= 8 * _BLOCK:
+                return _locate(odds, point)[0]
             firsts = np.arange(0, len(odds), _BLOCK)
             block, point = _locate(np.add.reduceat(odds, firsts), point)
             return block * _BLOCK + _locate(odds[block * _BLOCK :][:_BLOCK], point)[0]
@@ -68,8 +74,9 @@ def _locate(odds: np.ndarray, point: float) -> tuple[int, float]:
 class _Draft:
     number: int
     random: np.random.Generator
-    slot: Slot  # the state after the prompt and `ids`
-    ids: list[int] = field(default_factory=list)
+    slot: Slot  # the state before `last`
+    last: int
+    ids: list[int] = field(default_factory=list)  # those that have been drawn
 
 
 @dataclass(frozen=True)
@@ -86,11 +93,14 @@ def draw_texts(
 ) -> Iterator[str]:
     """Each text has random numbers of its own, so it does not depend on how many others are drawn."""
     eos, entropy = pool.vocabulary.eos, np.random.SeedSequence(seed).entropy
-    given, fresh = Prompt(pool.vocabulary, prompt), Slot(pool, pool.start)
-    read = given.ids if extent.carries_state else given.last_line
-    start = Slot(pool, stream_logprobs(pool, pool.start, np.array(read))[1]) if read else fresh
+    given, fresh = Prompt(pool.vocabulary, prompt), Slot(pool, ZERO)
+    # A draft's last unit is fed in the same step that draws the next.
+    *before, last = eos, *(given.ids if extent.carries_state else given.last_line)
+    start = Slot(pool, stream_logprobs(pool, ZERO, np.array(before))[1]) if before else fresh
     waiting = (
-        _Draft(number, np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=[number])), start)
+        _Draft(
+            number, np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=[number])), start, last
+        )
         for number in range(count)
     )
     drafts: list[_Draft] = []
@@ -98,24 +108,37 @@ def draw_texts(
     for wanted in range(count):
         while wanted not in finished:
             drafts += islice(waiting, DRAFTS_AT_ONCE - len(drafts))
-            distributions = pool.distribution([draft.slot.number for draft in drafts])
-            distributions[:, pool.vocabulary.reserved] = -np.inf
-            for draft, logprobs in zip(drafts, distributions, strict=True):
-                unit = sampler.choose(logprobs, draft.random.random())
-                ended = unit == eos and not extent.passage
+            _draw_next(pool, sampler, drafts)
+            for draft in drafts:
+                ended = draft.last == eos and not extent.passage
                 if not ended:
-                    draft.ids.append(unit)
+                    draft.ids.append(draft.last)
                 if ended or len(draft.ids) == extent.units:
                     finished[draft.number] = draft.ids
-            drafts = [draft for draft in drafts if draft.number not in finished]
-            slots = pool.advance(
-                [draft.slot.number for draft in drafts], [[draft.ids[-1] for draft in drafts]]
-            )
-            for draft, number in zip(drafts, slots[0].tolist(), strict=True):
-                draft.slot = Slot(pool, number)
-                if draft.ids[-1] == eos and not extent.carries_state:
+                if draft.last == eos and not extent.carries_state:
                     draft.slot = fresh
+            drafts = [draft for draft in drafts if draft.number not in finished]
         yield given.continued(finished.pop(wanted))
+
+
+def _draw_next(pool: StatePool, sampler: Sampler, drafts: list[_Draft]) -> None:
+    reserved, stages = pool.vocabulary.reserved, pool.output.class_stages
+    # Reshaping the distribution, or leaving words out of it, needs all of it.
+    if not sampler.is_plain or len(reserved):
+        stages = None
+    sources, units = [draft.slot.number for draft in drafts], [draft.last for draft in drafts]
+    slots, logprobs = pool.step(stages.classes if stages else pool.output.distribution, sources, units)
+    points = [draft.random.random() for draft in drafts]
+    if stages:
+        classes, points = map(list, zip(*map(_locate, np.exp(logprobs), points), strict=True))
+        firsts = stages.starts[classes].tolist()
+        logprobs = [logits - logits.max() for logits in pool.ask(stages.words, slots, firsts)]
+    else:
+        firsts = [0] * len(drafts)
+        if len(reserved):
+            logprobs[:, reserved] = -np.inf
+    for draft, slot, first, own, point in zip(drafts, slots, firsts, logprobs, points, strict=True):
+        draft.slot, draft.last = Slot(pool, slot), first + sampler.choose(own, point)
 
 
 class Prompt:

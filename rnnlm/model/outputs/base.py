@@ -6,6 +6,7 @@ counted positions, divided by the batch's size.
 
 import abc
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,14 @@ def _loss_weights(context: Context) -> Array:
     return weights
 
 
+class ClassStages(NamedTuple):
+    """Both functions record, as `Output.distribution` does."""
+
+    starts: np.ndarray  # each class's first word
+    classes: Callable[[Context, Array], Callable[[], np.ndarray]]  # ln P of each class, [N, classes]
+    words: Callable[[Context, Array], Callable[[], list[np.ndarray]]]  # the logits in each target's class
+
+
 class Output(Layer, abc.ABC):
     multiplies_input = True
 
@@ -47,6 +56,11 @@ class Output(Layer, abc.ABC):
     @abc.abstractmethod
     def distribution(self, context: Context, x: Array) -> Callable[[], np.ndarray]:
         """Record what the whole distribution needs. The result reads ln P, [N, V], after a run."""
+
+    @property
+    def class_stages(self) -> ClassStages | None:
+        """How to draw a class and then a word within it, if P(word) is the product of those two."""
+        return None
 
     def fields(self, phase: Phase, real: type) -> Fields:
         """What `draw` fills before each step."""

@@ -9,6 +9,7 @@ from rnnlm.backend.program import Array
 from rnnlm.config.schema import LayerConfig
 from rnnlm.errors import InputError
 from rnnlm.model.layer import Context, Lexicon
+from rnnlm.model.outputs.base import ClassStages
 from rnnlm.model.outputs.softmax import WordLogits, all_logprobs, softmax_loss
 from rnnlm.model.parameters import ParameterSpec
 from rnnlm.reader import Batch
@@ -74,3 +75,21 @@ class ClassOutput(WordLogits):
             return logits + (classes() - np.log(totals)).repeat(sizes, axis=1)
 
         return read
+
+    @property
+    def class_stages(self) -> ClassStages:
+        return ClassStages(self.starts, self._class_distribution, self._logits_within_class)
+
+    def _class_distribution(self, context: Context, x: Array) -> Callable[[], np.ndarray]:
+        return all_logprobs(context, x, self.class_names)
+
+    def _logits_within_class(self, context: Context, x: Array) -> Callable[[], list[np.ndarray]]:
+        backend, logits = context.backend, context.zeros(self.size)
+        by_word = np.stack([self.starts[self.class_of], self.starts[self.class_of + 1]], axis=1)
+        class_range = backend.take(backend.array(by_word, np.uint32), context.targets)
+        backend.grouped_logits(logits, x, context.weights.operands[self.names[0]], class_range)
+        bias = backend.download(context.weights[self.names[1]])[0]
+        return lambda: [
+            backend.download(logits[row, first:end]) + bias[first:end]
+            for row, (first, end) in enumerate(backend.download(class_range).tolist())
+        ]
