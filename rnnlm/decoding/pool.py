@@ -14,6 +14,7 @@ import numpy as np
 
 from rnnlm.backend.feed import Fields
 from rnnlm.backend.formula import same
+from rnnlm.backend.plain import Rows
 from rnnlm.backend.program import Array, Program
 from rnnlm.model.file import SavedModel
 from rnnlm.model.layer import Context, Phase, Shape
@@ -69,8 +70,11 @@ class StatePool:
         with self.lock:
             while len(self._free) < count:
                 self._grow()
-            # One at a time, since a finaliser may free a slot at any moment.
-            return [self._free.pop() for _ in range(count)]
+            # Counted from the front, since a finaliser may append a slot at any moment.
+            end = len(self._free)
+            slots = self._free[end - count : end]
+            del self._free[end - count : end]
+            return slots
 
     def free(self, slots: Sequence[int]) -> None:
         self._free.extend(slots)
@@ -195,13 +199,9 @@ class StatePool:
     def _record_advance(self, network: Network) -> Array:
         backend, context = self._backend, network.context
         into, hidden = context.fed["into"], network.record_body()
-        stored = hidden
-        if hidden.dtype != backend.real:
-            stored = context.zeros(hidden.shape[1])
-            backend.map(same, stored, hidden)
-        backend.scatter(self._table(_HIDDEN, stored), into, stored)
-        for name, state in context.state.items():
-            backend.scatter(self._table(name, state), into[-len(state) :], state)
+        for name, rows in {_HIDDEN: hidden, **context.state}.items():
+            count = backend.constant(len(rows), np.uint32)
+            backend.map(same, Rows(self._table(name, rows), into[-len(rows) :], count), rows)
         return hidden
 
     def _table(self, name: str, like: Array) -> Array:

@@ -43,7 +43,7 @@ class Trie:
 
         A wide level goes alone. Narrow ones go together up to the next fork, with ROOT as padding.
         """
-        inner = np.unique(self.parents)[1:]
+        inner = self.parents[1:][np.diff(self.parents) > 0]
         parents, depths = self.parents[inner], self.depths[inner]
         level_starts = depths.searchsorted(np.arange(self.depths[-1] + 1))
         fork_depths = np.append(depths[1:][parents[1:] == parents[:-1]], self.depths[-1])

@@ -71,18 +71,19 @@ def softmax_loss(
     return d_x
 
 
-def _normalised(logit: Value, bias: Value, first_logit: Value, first_bias: Value, first: Value) -> Value:
-    return logit + bias - (first_logit + first_bias - first)
+def _biased_less(logit: Value, bias: Value, other: Value) -> Value:
+    return logit + bias - other
 
 
 def all_logprobs(context: Context, x: Array, names: tuple[str, str]) -> Callable[[], np.ndarray]:
     """Record a whole log-softmax, and return a function that reads it. Column 0 shows the normaliser."""
     backend, bias = context.backend, context.weights[names[1]]
-    logits, logprobs, first = context.zeros(bias.shape[1]), context.zeros(bias.shape[1]), context.zeros(1)
+    logits, first, normaliser = context.zeros(bias.shape[1]), context.zeros(1), context.zeros(1)
     backend.matmul(logits, backend.operand(x), context.transposed(names[0]))
     backend.softmax(Softmax(logits, bias, context.zeros(1, np.uint32), first))
-    backend.map(_normalised, logprobs, logits, bias, logits[:, :1], bias[:, :1], first)
-    return lambda: backend.download(logprobs)
+    backend.map(_biased_less, normaliser, logits[:, :1], bias[:, :1], first)
+    backend.map(_biased_less, logits, logits, bias, normaliser)
+    return lambda: backend.download(logits)
 
 
 class WordLogits(Output):
