@@ -1,8 +1,8 @@
 """The peer: a language-model training step in PyTorch, in every mode that makes it faster.
 
-A mode is a precision (float32, tf32, float16 or bfloat16), then any of "+compile" (the layers around the
-recurrence, which itself cannot be compiled), "+compile-update" and "+graph" (one CUDA graph a step). The text
-is already on the device, and float16 is spared its loss scaling: both favour the peer.
+A mode is a precision (float32, tf32, float16 or bfloat16), then any of "+compile" (the layers, but for PyTorch's
+own recurrent ones, which cannot be compiled), "+compile-update" and "+graph" (one CUDA graph a step). Float16
+is spared its loss scaling, which favours the peer.
 
 For a large vocabulary the embedding has sparse gradients, and the output is a sampled softmax or, with
 "+adaptive", PyTorch's adaptive softmax. Its rows are updated by SparseAdam, or under "+compile-update" by a
@@ -17,7 +17,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 import torch.nn.functional as F
-from shapes import AWD, AWD_WEIGHT_DECAY, CLIP, LRATES, Case
+from peer_layers import Mixture, Mogrifier, Qrnn
+from shapes import AWD, AWD_WEIGHT_DECAY, CLIP, LRATES, RANK, ROUNDS, Case
 from torch import Tensor, nn
 
 HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -31,8 +32,10 @@ class Model(nn.Module):
         kind = {
             "lstm": nn.LSTM,
             "gru": nn.GRU,
+            "mogrifier": functools.partial(Mogrifier, rounds=ROUNDS, rank=RANK),
+            "qrnn": functools.partial(Qrnn, kernel_size=1),
         }.get(case.cell, functools.partial(nn.RNN, nonlinearity=case.cell))
-        if case.awd:
+        if case.awd or case.cell in ("mogrifier", "qrnn"):
             sizes = itertools.pairwise((case.embedding, *case.hidden))
             self.stacks = nn.ModuleList(kind(x, size) for x, size in sizes)
         else:
@@ -41,10 +44,13 @@ class Model(nn.Module):
             self.stacks = nn.ModuleList(
                 [kind(case.embedding, case.hidden[0], num_layers=layers, dropout=case.dropout * (layers > 1))]
             )
-        self.output = nn.Linear(case.hidden[-1], case.vocabulary)
+        if case.mixtures:
+            self.output = Mixture(case.hidden[-1], case.embedding, case.vocabulary, case.mixtures)
+        else:
+            self.output = nn.Linear(case.hidden[-1], case.vocabulary)
         for weight in self.parameters():
             nn.init.uniform_(weight, -0.05, 0.05)
-        if case.awd:
+        if case.awd or case.mixtures:
             self.output.weight = self.embedding.weight
 
     def drop(self, x: Tensor) -> Tensor:
@@ -58,7 +64,9 @@ class Model(nn.Module):
             x = x * F.dropout(torch.ones_like(self.embedding.weight[:, :1]), AWD["word_dropout"])[ids]
         return self.drop(x)
 
-    def recur(self, stack: nn.RNNBase, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def recur(self, stack: nn.Module, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        if not isinstance(stack, nn.RNNBase):
+            return stack(x, state)
         if self.case.awd:
             weights = [
                 stack.weight_ih_l0,
@@ -76,6 +84,8 @@ class Model(nn.Module):
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         dropped = self.drop(hidden)
+        if self.case.mixtures:
+            return -self.output(dropped, targets).mean()
         loss = F.cross_entropy(self.output(dropped).flatten(0, 1).float(), targets.flatten())
         if self.case.awd:
             loss = (
@@ -209,6 +219,11 @@ def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[],
     embed, drop, loss_of, update = model.embed, model.drop, model.loss, fused_update
     if "compile" in extras:
         loss_of = torch.compile(loss_of, dynamic=False)
+        for stack in model.stacks:
+            if isinstance(stack, Mogrifier):
+                stack.step = torch.compile(stack.step, dynamic=False)
+            elif isinstance(stack, Qrnn):
+                stack.compile(dynamic=False)
         if case.awd:
             embed, drop = torch.compile(embed, dynamic=False), torch.compile(drop, dynamic=False)
     if tables:
@@ -223,6 +238,8 @@ def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[],
             torch.zeros(stack.num_layers, case.batch_size, stack.hidden_size, device=device)
             for _ in range(1 + (case.cell == "lstm"))
         ]
+        if isinstance(stack, nn.RNNBase)
+        else [torch.zeros(case.batch_size, size, device=device) for size in stack.state_sizes]
         for stack in model.stacks
     ]
 

@@ -18,6 +18,7 @@ class Case:
     optimizer: str = "sgd"
     # A tied, layer-normed model with a sampled softmax, on made-up text whose words follow Zipf's law.
     samples: int = 0
+    mixtures: int = 0  # of softmaxes, tied to the embedding
 
     @property
     def tokens(self) -> int:
@@ -28,6 +29,12 @@ class Case:
         gates = {"lstm": 4, "gru": 3}.get(self.cell, 1)
         inputs = (self.embedding, *self.hidden[:-1])
         recurrent = sum(gates * size * (size + x) for x, size in zip(inputs, self.hidden, strict=True))
+        if self.cell == "qrnn":
+            recurrent = sum(3 * size * x for x, size in zip(inputs, self.hidden, strict=True))
+        if self.cell == "mogrifier":
+            recurrent += ROUNDS * RANK * (sum(inputs) + sum(self.hidden))
+        if self.mixtures:
+            return 6 * (recurrent + self.mixtures * self.embedding * (self.hidden[-1] + self.vocabulary))
         if self.samples:
             return 6 * (recurrent + self.embedding * (self.hidden[-1] + self.samples))
         return 6 * (recurrent + self.hidden[-1] * self.vocabulary)
@@ -50,6 +57,9 @@ CASES = {
     # Where cuDNN is strongest. Its own persistent kernel takes one float16 layer with round sizes.
     "batch-128": Case(650, (650, 650), 35, 0.5, batch_size=128),
     "hidden-1024": Case(1024, (1024,), 35, 0.5, batch_size=32),
+    "mogrifier": Case(650, (650, 650), 35, 0.5, batch_size=32, cell="mogrifier"),
+    "qrnn": Case(400, (800, 800, 800), 70, 0.3, cell="qrnn"),
+    "mixture": Case(280, (620,), 35, 0.3, mixtures=5),
     # Real vocabularies: 100 English novels have 86,000 words, and 100 Polish ones 314,000.
     **{f"sampled-{thousands}k": _sampled(1000 * thousands) for thousands in (10, 86, 314, 400)},
     # Other sizes. No kernel has a special case for them, but block sizes were compared on some.
@@ -68,6 +78,7 @@ CASES = {
 }
 
 ZIPF_EPOCH_TOKENS = 15_000_000  # sets how often rnnlm checks its sampled loss against the exact one
+ROUNDS, RANK = 5, 64  # the Mogrifier's
 CLIP = 0.25
 LRATES = {"sgd": 1.0, "adamw": 0.001}
 AWD = {"word_dropout": 0.1, "weight_dropout": 0.5, "ar": 2.0, "tar": 1.0}

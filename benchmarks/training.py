@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from shapes import AWD, AWD_WEIGHT_DECAY, CASES, CLIP, LRATES, ZIPF_EPOCH_TOKENS, Case
+from shapes import AWD, AWD_WEIGHT_DECAY, CASES, CLIP, LRATES, RANK, ROUNDS, ZIPF_EPOCH_TOKENS, Case
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
@@ -54,8 +54,12 @@ def build_train_step(case: Case, backend):
     keys = {"cell": case.cell, "embedding": case.embedding, "hidden": case.hidden, "dropout": case.dropout}
     if case.samples:
         keys |= {"output": "sampled", "samples": case.samples}
-    keys |= {"tied": case.awd or case.samples > 0, "layer_norm": case.samples > 0, "locked_dropout": case.awd}
-    model = ModelSettings(**keys, **(AWD if case.awd else {}))
+    if case.mixtures:
+        keys |= {"output": "mixture", "mixtures": case.mixtures}
+    if case.cell == "mogrifier":
+        keys |= {"rounds": ROUNDS, "rank": RANK}
+    keys |= {"tied": bool(case.awd or case.samples or case.mixtures), "layer_norm": case.samples > 0}
+    model = ModelSettings(**keys, locked_dropout=case.awd, **(AWD if case.awd else {}))
     graph = Graph(layer_configs(model), Lexicon(case.frequencies * ZIPF_EPOCH_TOKENS))
     weights = Weights(backend, graph.tensors)
     weights.upload(initial_values(graph.starting_tensors(0.05), seed=0))

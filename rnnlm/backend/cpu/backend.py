@@ -50,6 +50,7 @@ class CpuBackend(Backend):
         self._crew = Crew()
         self._by_sequences = False
         self._scratch = self.zeros(self.threads, products.SCRATCH_BYTES // 4)
+        self._shared_panels = self.allocate(2**23, np.float32)  # only what is used takes memory
 
     def pitch(self, columns: int) -> int:
         # Rows that are a large power of two apart would all compete for the same few sets of a cache.
@@ -113,10 +114,22 @@ class CpuBackend(Backend):
         self.launch(name, work)
 
     def pack(self, b: Array) -> Packed:
-        panels = self.zeros(ceil_div(b.shape[1], machine.PANEL), products.panel_size(len(b), self._format))
+        return self._pack(b, self.zeros(*self._panels_shape(b)))
+
+    def _panels_shape(self, b: Array) -> tuple[int, int]:
+        return ceil_div(b.shape[1], machine.PANEL), products.panel_size(len(b), self._format)
+
+    def _pack(self, b: Array, panels: Array) -> Packed:
         arguments = {"panels": panels, "b": b.T, "scratch": self._scratch, "number_format": self._format}
         self._start("pack", products.pack_panels, b.size, **arguments)
         return Packed(b.T, panels)
+
+    def _pack_together(self, b: Array) -> Array | None:
+        """Panels for the next product alone, so that threads which share B need not each pack it."""
+        extent = self.extent(*self._panels_shape(b))
+        if not CACHED_BYTES < 4 * extent <= self._shared_panels.nbytes:
+            return None
+        return self._pack(b, self.carve(self._shared_panels, *self._panels_shape(b))).panels
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
         self._multiply(out, a, b, accumulate)
@@ -138,6 +151,9 @@ class CpuBackend(Backend):
             return rows * columns + 10 * (rows + columns)
 
         grids = [down for down in range(1, threads + 1) if threads % down == 0]
+        threads_down = threads if self._by_sequences else min(grids, key=cost)
+        if panels is None and threads_down > 1 and not self._by_sequences:
+            panels = self._pack_together(b)
         work = Work.of(
             products.multiply,
             threads,
@@ -148,7 +164,7 @@ class CpuBackend(Backend):
             a_sums=a_sums,
             scratch=self._scratch,
             accumulate=accumulate,
-            threads_down=threads if self._by_sequences else min(grids, key=cost),
+            threads_down=threads_down,
             number_format=self._format,
         )
         self.launch("matmul", work)
