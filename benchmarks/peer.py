@@ -1,8 +1,8 @@
 """The peer: a language-model training step in PyTorch, in every mode that makes it faster.
 
-A mode is a precision (float32, tf32, float16 or bfloat16), then any of "+compile" (the layers, but for PyTorch's
-own recurrent ones, which cannot be compiled), "+compile-update" and "+graph" (one CUDA graph a step). Float16
-is spared its loss scaling, which favours the peer.
+A mode is a precision (float32, tf32, float16 or bfloat16), then any of "+compile" (the layers, except for
+PyTorch's own recurrent ones, which cannot be compiled), "+compile-update" and "+graph" (one CUDA graph a
+step). Float16 is spared its loss scaling, which favours the peer.
 
 For a large vocabulary the embedding has sparse gradients, and the output is a sampled softmax or, with
 "+adaptive", PyTorch's adaptive softmax. Its rows are updated by SparseAdam, or under "+compile-update" by a

@@ -14,6 +14,7 @@ from networks import (
 )
 
 from rnnlm.backend import formula
+from rnnlm.backend.cpu.backend import CpuBackend
 from rnnlm.backend.plain import Backend, Rows, Softmax
 from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.layer import Shape
@@ -75,6 +76,14 @@ def test_products(open_tuned, sizes, precision):
         return every_product(backend, random.normal(size=(rows, depth)), random.normal(size=(depth, columns)))
 
     assert_close(*both(open_tuned, precision, compute), 1e-5)
+
+
+@pytest.mark.parametrize("rows", [7, 11, 12, 13, 400])
+def test_products_whose_threads_share_a_large_operand(rows):
+    def compute(backend, random):
+        return every_product(backend, random.normal(size=(rows, 1100)), random.normal(size=(1100, 131)))
+
+    assert_close(*both(lambda precision: CpuBackend(precision, threads=2), "float32", compute), 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 5), (70, 37), (2, 2051), (1100, 3)])

@@ -21,7 +21,7 @@ from rnnlm.backend.cpu.packing import (
     word_count,
 )
 from rnnlm.backend.cpu.simd import LINE, load_like, store, zero_panel
-from rnnlm.backend.cpu.tiles import Cursor, Tile, cursor_over, multiply_row, multiply_tile
+from rnnlm.backend.cpu.tiles import Cursor, Tile, cursor_over, multiply_row, multiply_tile, tile_height
 
 # The largest blocks, beside BLOCK_ROWS. The depth is in words.
 BLOCK_DEPTH = 416
@@ -116,11 +116,11 @@ def _multiply_block(
         multiply_row(target, a.address, panel, b.panel_stride, words, accumulate, number_format)
         first_column += 4 * PANEL
 
-    # Tiles are as even as can be, since a short one is slow.
-    tiles = ceil_div(c.rows, number_format.TILE_ROWS)
-    height, taller_tiles = c.rows // tiles, c.rows % tiles
-    pace = min(LINE, ceil_div(4 * PANEL, tiles))
     for column in range(first_column, c.columns, PANEL):
+        # Tiles are as even as can be, since a short one is slow.
+        tiles = ceil_div(c.rows, tile_height(c.columns - column, number_format))
+        height, taller_tiles = c.rows // tiles, c.rows % tiles
+        pace = min(LINE, ceil_div(4 * PANEL, tiles))
         panel, row = place(b, column, 0), 0
         for index in range(tiles):
             end_row, next_b = (

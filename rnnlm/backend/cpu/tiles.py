@@ -3,11 +3,12 @@
 from types import ModuleType
 from typing import NamedTuple
 
-from rnnlm.backend.cpu.arguments import Matrix
+from rnnlm.backend.cpu.arguments import Matrix, part
 from rnnlm.backend.cpu.compiling import helper
-from rnnlm.backend.cpu.machine import PANEL
-from rnnlm.backend.cpu.simd import LINE, Vec, load_like, prefetch, store, zero_half_panel, zero_panel
+from rnnlm.backend.cpu.machine import PANEL, WIDTH
+from rnnlm.backend.cpu.simd import LINE, Vec, load_like, prefetch, real, store, zero_half_panel, zero_panel
 
+NARROW_TILES = WIDTH == 16  # with fewer registers, or narrower panels, they gain nothing
 UNROLLED = 4  # words; on a core shared with another thread, loop instructions take time too
 
 
@@ -102,14 +103,55 @@ def _store_row(row: int, rows: int, sums: Vec, tile: Tile, number_format: Module
 
 
 @helper
-def _sized_tile(rows: int, zeros: Vec, tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cursor:
-    sums, upcoming = _sum_rows(zeros, tile, upcoming, number_format)
+def _store_rows(rows: int, sums: Vec, tile: Tile, number_format: ModuleType) -> None:
     _store_row(0, rows, sums[0], tile, number_format)
     _store_row(1, rows, sums[1], tile, number_format)
     _store_row(2, rows, sums[2], tile, number_format)
     _store_row(3, rows, sums[3], tile, number_format)
     _store_row(4, rows, sums[4], tile, number_format)
     _store_row(5, rows, sums[5], tile, number_format)
+
+
+@helper
+def _sized_tile(rows: int, zeros: Vec, tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cursor:
+    sums, upcoming = _sum_rows(zeros, tile, upcoming, number_format)
+    _store_rows(rows, sums, tile, number_format)
+    return upcoming
+
+
+@helper
+def tile_height(columns: int, number_format: ModuleType) -> int:
+    """The most rows. A tile that is only one register wide needs more, or its sums wait on each other."""
+    return (
+        12 if NARROW_TILES and number_format.TILE_ROWS == 6 and columns <= WIDTH else number_format.TILE_ROWS
+    )
+
+
+@helper
+def _narrow_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cursor:
+    """From 7 to 12 rows, as the first six and the last six."""
+    c, a, a_pitch, b, words, accumulate, next_b, pace = tile
+    skipped, zeros = c.rows - 6, real(0.0)
+    last = Tile(
+        part(c, skipped, c.rows, 0, c.columns),
+        a + skipped * a_pitch,
+        a_pitch,
+        b,
+        words,
+        accumulate,
+        next_b,
+        pace,
+    )
+    upper = lower = zeros, zeros, zeros, zeros, zeros, zeros
+    for word in range(0, words, number_format.STEP):
+        if word % UNROLLED == 0:
+            upcoming = _fetch_next(upcoming)
+        upper, lower = (
+            _add_step(upper, tile, word, number_format),
+            _add_step(lower, last, word, number_format),
+        )
+    _store_rows(skipped, upper, tile, number_format)
+    _store_rows(6, lower, last, number_format)
     return upcoming
 
 
@@ -118,8 +160,10 @@ def multiply_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cu
     """Each size has a loop of its own. Returns how far it got with fetching `upcoming`."""
     rows, most = tile.c.rows, number_format.TILE_ROWS
     for row in range(rows):
-        for line in range(0, 4 * PANEL, LINE):
+        for line in range(0, 4 * min(PANEL, tile.c.columns), LINE):
             prefetch(tile.c.address + row * tile.c.row_stride + line)
+    if NARROW_TILES and rows > 6:
+        return _narrow_tile(tile, upcoming, number_format)
     if 2 * tile.c.columns <= PANEL and rows == most:
         return _sized_tile(most, zero_half_panel(), tile, upcoming, number_format)
     if 2 * tile.c.columns <= PANEL and rows == 5 and most > 5:
