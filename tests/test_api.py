@@ -157,6 +157,9 @@ def test_the_documented_python_runs(tmp_path, monkeypatch):
         'device = "cpu"\n[data]\ntrain = "train.txt"\nvalid = "valid.txt"\n'
         "[model]\nembedding = 8\nhidden = [8]\n[train]\nbatch_size = 2\nbptt = 4\nlrate = 0.03\n"
     )
+    for name in ("dev", "test"):
+        Path(f"{name}.slf").write_text("N=2 L=2\nJ=0 S=0 E=1 W=zebra\nJ=1 S=0 E=1 W=the\n")
+    Path("dev.ref").write_text("dev the\n")
     page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
@@ -164,6 +167,7 @@ def test_the_documented_python_runs(tmp_path, monkeypatch):
     assert model.perplexity("valid.txt").ppl == pytest.approx(
         min(e.val_ppl for e in names["epochs"]), rel=0.02
     )
+    assert names["result"].words == ["the"]
     assert model.vocabulary.decode(words) in ("the market fell", "the market rose")
     assert [score] == pytest.approx(model.score([model.vocabulary.decode(words)]), abs=1e-4)
 
