@@ -58,6 +58,13 @@ class Ensemble:
     ) -> None:
         if len({(saved.vocabulary.unit, saved.vocabulary.sentencepiece_model) for saved in models}) != 1:
             raise InputError("to be mixed, models need the same data.unit, and the same pieces if any")
+        if any(
+            saved.vocabulary.markers.meanings != models[0].vocabulary.markers.meanings for saved in models
+        ):
+            raise InputError(
+                "these models cannot be mixed: a spelling such as <UNK> or <eos> is a marker to one of them, "
+                "and ordinary text to another"
+            )
         self.backend, self.vocabulary = backend, models[0].vocabulary
         self.model_weights = None if weights is None else _shares(weights, len(models))
         self.members = [(saved, _uploaded(saved, backend)) for saved in models]

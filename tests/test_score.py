@@ -189,6 +189,8 @@ def test_several_models_mix_word_by_word(path, model, tmp_path):
             run("score", *both, "--model-weights", weights)
     with pytest.raises(rnnlm.InputError, match=r"same data\.unit"):
         on_cpu(other, tiny_speller("char"))
+    with pytest.raises(rnnlm.InputError, match="marker to one"):
+        on_cpu(other, tiny_model(words=[*WORDS, "<eos>"]))
     assert "sample takes one --model" in run("sample", *both).stderr
 
 

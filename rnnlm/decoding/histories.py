@@ -64,6 +64,8 @@ class WordScorer:
         self._speller = None if units else Speller(self._pools[0].vocabulary)
         self._units: dict[str, _Unit] = {}
         self._spellings: tuple[dict[str, list[_Unit]], ...] = {}, {}  # of later words, and of first ones
+        # Roughly how many states a word takes, for searches that bound their memory.
+        self.states_a_word = 1 if units or self._pools[0].vocabulary.unit == "word" else 8
         self._mark = object()
         self._end = self._unit(EOS)
 
@@ -94,6 +96,7 @@ class WordScorer:
         costs = np.log(counts.sum() / counts)
         spellings = [self._spelling(word, start) for word in words]
         penalties = np.array([sum(min(unit.penalties) for unit in units) for units in spellings])
+        self._models.warn_if_many(penalties > 0)
         return [
             sum(costs.item(unit.ids[0]) for unit in units) for units in spellings
         ] + penalties, penalties > 0

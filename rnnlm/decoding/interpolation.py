@@ -14,14 +14,17 @@ from rnnlm.formats.arpa import LOWEST_LOG10, ArpaModel
 
 logger = logging.getLogger("rnnlm")
 
+_MANY_UNKNOWN = 50
 
-@dataclass(frozen=True)
+
+@dataclass
 class Interpolation:
     pools: Sequence[StatePool]  # one for each network
     weights: Sequence[float] | None  # they add up to 1; None is even
     unk_penalty: float
     arpa: ArpaModel | None
     arpa_weight: float
+    _warned: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.unk_penalty <= 1e30:
@@ -30,6 +33,12 @@ class Interpolation:
             )
         if self.arpa is not None:
             check_mixture(self.pools[0].vocabulary, self.arpa, self.arpa_weight)
+
+    def warn_if_many(self, unknown: np.ndarray) -> None:
+        """Given a flag for each of some words. It warns only once."""
+        if not self._warned and unknown.sum() > max(len(unknown) / 2, _MANY_UNKNOWN):
+            logger.warning("warning: the model knows few of these words: does their case match its text's?")
+            self._warned = True
 
     def combine(self, networks: Sequence[np.ndarray], ngram: np.ndarray | None) -> np.ndarray:
         """Each unit's ln P, from each model's own, whose penalties are already off."""

@@ -1,7 +1,6 @@
 """The score of each sentence, and of each of its units."""
 
 import itertools
-import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,10 +13,7 @@ from rnnlm.decoding.interpolation import Interpolation
 from rnnlm.decoding.pool import Slot, StatePool
 from rnnlm.decoding.trie import sentence_logprobs, stream_logprobs
 
-logger = logging.getLogger("rnnlm")
-
 REMEMBERED_TOKENS = 2**20
-_MANY_UNKNOWN = 50
 
 
 class Score(NamedTuple):
@@ -75,7 +71,6 @@ class Scorer:
 
     def __init__(self, models: Interpolation) -> None:
         self._models, self._networks = models, [*map(_NetworkScorer, models.pools)]
-        self._warned = False
 
     def __call__(self, sentences: Sequence[list[str]], in_a_row: bool = False) -> list[Score]:
         """Each from the present state, unless they come `in_a_row`, which also moves that state on."""
@@ -87,7 +82,11 @@ class Scorer:
         spans = [*map(slice, [0, *ends[:-1].tolist()], ends.tolist())]
         networks = []
         for network in self._networks:
-            ids, unknown = self._look_up(network.pool, units)
+            vocabulary = network.pool.vocabulary
+            ids = np.array(vocabulary.lookup(itertools.chain.from_iterable(units)), np.int32)
+            unknown = ids == OOV
+            ids[unknown] = vocabulary.unk
+            models.warn_if_many(unknown)
             if in_a_row:
                 logprobs = network.in_a_row(ids)
             else:
@@ -100,12 +99,3 @@ class Scorer:
         logprobs = models.combine(networks, ngram)
         totals = np.add.reduceat(logprobs, np.append(0, ends[:-1])).tolist()
         return [*map(Score, totals, units, map(logprobs.__getitem__, spans))]
-
-    def _look_up(self, pool: StatePool, units: list[list[str]]) -> tuple[np.ndarray, np.ndarray]:
-        ids = np.array(pool.vocabulary.lookup(itertools.chain.from_iterable(units)), np.int32)
-        unknown = ids == OOV
-        ids[unknown] = pool.vocabulary.unk
-        if not self._warned and unknown.sum() > max(len(ids) / 2, _MANY_UNKNOWN):
-            logger.warning("warning: the model knows few of these words: does their case match its text's?")
-            self._warned = True
-        return ids, unknown

@@ -93,7 +93,8 @@ class LatticeRescorer:
 
     def batches(self, lattices: Iterable[Lattice], search: Search) -> Iterator[SearchedBatch]:
         start = self.scorer.start()
-        for group in _groups(lattices, 1 if self.in_a_row or search.exact else LATTICES_A_BATCH):
+        most = 1 if self.in_a_row or search.exact else LATTICES_A_BATCH // self.scorer.states_a_word
+        for group in _groups(lattices, most):
             searched = SearchedBatch(
                 LatticeBatch(group, self.markers, search.ignore), search, self.scorer, start
             )

@@ -214,7 +214,7 @@ class PushForward:
         """Pairs of a token's row and an arc from its node."""
         if self._search.exact:
             self._sent += self._dag.degrees[tokens.nodes].sum()
-            if self._sent > MOST_EXACT_TOKENS:
+            if self._sent * self._scorer.states_a_word > MOST_EXACT_TOKENS:
                 raise self._batch.lattices[0].fault(
                     "it has too many paths for --exact: give a wide --beam instead"
                 )
