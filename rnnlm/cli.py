@@ -20,7 +20,18 @@ from rnnlm.commands.options import PATH, device_options, models_option, print_li
 from rnnlm.commands.streams import outlive_output, prepare_streams
 from rnnlm.errors import RnnlmError
 
-OTHER_COMMANDS = ("score", "rescore", "lattice", "sample", "vocab", "export", "import", "plot", "info", "data")
+OTHER_COMMANDS = (
+    "score",
+    "rescore",
+    "lattice",
+    "sample",
+    "vocab",
+    "export",
+    "import",
+    "plot",
+    "info",
+    "data",
+)
 
 
 class _Commands(click.Group):

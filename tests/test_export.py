@@ -10,14 +10,15 @@ from tiny_models import run, save_tiny_model
 import rnnlm
 
 SENTENCES = ["the market fell a", "a b c <unk>", "café café $5 the"]
+PAGES = {"In PyTorch": "model-file.md", "ONNX": "decoders.md"}
 
 
 def documented_code(heading):
-    page = (Path(__file__).parents[1] / "docs/model-file.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs" / PAGES[heading]).read_text(encoding="utf-8")
     return re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [*MODELS, MODELS["lstm"] | {"proj_size": 4}])
 def test_onnxruntime_agrees_with_score_across_windows(tmp_path, kind):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     model, out = rnnlm.load(save_tiny_model(tmp_path, kind), device="cpu"), tmp_path / "model.onnx"

@@ -98,7 +98,7 @@ def transducer(directory, online):
     return files | {"decoding_method": "modified_beam_search", "max_active_paths": 12, "lm_scale": 1.0}
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru", "sigmoid", "graph", PROJECTED])
+@pytest.mark.parametrize("kind", [*MODELS, PROJECTED])
 @pytest.mark.parametrize("online", [False, True])
 def test_sherpa_onnx_chooses_the_sentence_that_the_model_likes_best(tmp_path, kind, online):
     sherpa_onnx = pytest.importorskip("sherpa_onnx")

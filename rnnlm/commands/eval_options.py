@@ -7,7 +7,7 @@ import click
 
 import rnnlm
 from rnnlm import defaults
-from rnnlm.commands.options import together, arpa_options, require, was_given
+from rnnlm.commands.options import arpa_options, require, together, was_given
 from rnnlm.errors import InputError
 
 if TYPE_CHECKING:

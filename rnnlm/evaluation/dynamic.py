@@ -118,9 +118,8 @@ class DynamicEvaluator(Evaluator):
         If it is negative, going further would have been better, so the rate rises.
         """
         if slope and math.isfinite(slope):
-            self._mean_square_slope += (slope * slope - self._mean_square_slope) / min(
-                self._steps, SLOPES_AVERAGED
-            )
+            share = 1 / min(self._steps, SLOPES_AVERAGED)
+            self._mean_square_slope += share * (slope * slope - self._mean_square_slope)
             gain = max(FIRST_GAIN / math.sqrt(self._steps), LEAST_GAIN)
             self.rate *= math.exp(gain * (UPWARD_DRIFT - slope / math.sqrt(self._mean_square_slope)))
 
@@ -165,8 +164,7 @@ class DynamicScorer:
         self._static.fill(scores)
         static = scores.logprobs
         if self._weight is None:
-            static[:] = self._mixture(
-                static, np.where(np.isfinite(adapted.logprobs), adapted.logprobs, static)
-            )
+            unless_diverged = np.where(np.isfinite(adapted.logprobs), adapted.logprobs, static)
+            static[:] = self._mixture(static, unless_diverged)
         else:
             static[:] = mix(static, adapted.logprobs, self._weight)
