@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -91,12 +92,18 @@ class Project:
         return f"train.epochs={self.checkpoint(name).progress.epoch}"
 
 
+def _heed_signals():
+    """Under nohup or in a shell's background, the suite would pass these on as ignored."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @contextmanager
 def started(command, env=None, **options):
     """A process that is ended, if it still runs, when the block is left."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, **(env or {})}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "preexec_fn": _heed_signals, **options}
     with subprocess.Popen(command, text=True, env=environment, **options) as process:
         try:
             yield process
