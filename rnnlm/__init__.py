@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from rnnlm.formats.lattices.files import read_lattices
     from rnnlm.formats.lattices.lattice import Lattice
     from rnnlm.precision import Precision
-    from rnnlm.training.progress import EpochResult
+    from rnnlm.training.schedule import EpochResult
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ArpaModel",
     "Cache",
@@ -60,7 +60,7 @@ _MODULE_OF = {
     "ArpaModel": "formats.arpa",
     "Cache": "evaluation.cache",
     "Config": "config",
-    "EpochResult": "training.progress",
+    "EpochResult": "training.schedule",
     "Dynamic": "evaluation.dynamic",
     "Evaluation": "evaluation.perplexity",
     "Ensemble": "api",

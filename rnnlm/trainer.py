@@ -16,7 +16,7 @@ from rnnlm.evaluation.perplexity import perplexity
 from rnnlm.reader import Batch, Reader
 from rnnlm.training import schedule
 from rnnlm.training.log import TrainingLog
-from rnnlm.training.progress import EpochResult
+from rnnlm.training.schedule import EpochResult
 from rnnlm.training.setup import Run, open_run
 from rnnlm.training.state import TrainingState
 

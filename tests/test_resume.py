@@ -18,7 +18,7 @@ from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.file import FORMAT_VERSION, Header, SavedModel, write_tensors
 from rnnlm.trainer import train
 
-RELEASED_RUN = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture
@@ -201,9 +201,10 @@ def test_a_bad_checkpoint_is_named_and_left_alone(project):
         project.train("run")
 
 
-def test_files_of_the_first_release_still_open(tmp_path):
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_files_of_each_format_still_open(tmp_path, version):
     """The fixture was stopped inside its second epoch. Never write it again: add one for each new format."""
-    shutil.copytree(RELEASED_RUN, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / f"format-{version}", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "unbroken.json").read_text())
     data = f"data.dir={tmp_path}"
     frozen = (

@@ -1,8 +1,7 @@
 import pytest
 
 from rnnlm.config.schema import TrainSettings
-from rnnlm.training.progress import EpochResult
-from rnnlm.training.schedule import average_share, epoch_rates, is_finished, warm_up
+from rnnlm.training.schedule import EpochResult, average_share, epoch_rates, is_finished, warm_up
 
 
 def histories(*perplexities):

@@ -17,7 +17,7 @@ from rnnlm.model.file import SavedModel
 from rnnlm.trainer import TrainStep
 from rnnlm.training.checkpointer import Writer
 from rnnlm.training.loss import TrainingLoss
-from rnnlm.training.plan import plan_new_run
+from rnnlm.training.setup import plan_new_run
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def command(model: Path | None, source: str | None, overrides: tuple[str, ...]) 
     elif source is not None:
         from rnnlm.config.data_files import require_data
         from rnnlm.config.parse import load_config
-        from rnnlm.training.plan import plan_new_run
+        from rnnlm.training.setup import plan_new_run
 
         config = load_config(source, overrides)
         require_data(config)

@@ -11,7 +11,7 @@ from rnnlm.config.keys import FIXED_DEFAULTS, flatten, nest, same_value
 from rnnlm.config.record import Digests, Record
 from rnnlm.corpus.vocab import Vocabulary
 from rnnlm.model.file import Header, read_tensors, write_tensors
-from rnnlm.training.progress import Progress
+from rnnlm.training.schedule import Progress
 
 Arrays = dict[str, np.ndarray]
 

@@ -12,7 +12,7 @@ from rnnlm.backend.program import Timings
 from rnnlm.config.schema import TrainSettings
 from rnnlm.evaluation.perplexity import perplexity
 from rnnlm.training import optimizers, schedule
-from rnnlm.training.progress import EpochResult, Progress
+from rnnlm.training.schedule import EpochResult, Progress
 
 logger = logging.getLogger("rnnlm")
 

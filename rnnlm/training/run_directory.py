@@ -32,8 +32,7 @@ from rnnlm.files import (
 from rnnlm.model.file import NewerFormatError, SavedModel
 from rnnlm.model.graph import Graph
 from rnnlm.training.checkpoint import Checkpoint
-from rnnlm.training.progress import EpochResult, Progress
-from rnnlm.training.schedule import improvements
+from rnnlm.training.schedule import EpochResult, Progress, improvements
 
 # Where there is no flock, the holder keeps touching a file, and one left alone for this long is free.
 LEASE, LEASE_SECONDS = ".lease", 30.0
