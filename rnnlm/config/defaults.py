@@ -32,21 +32,21 @@ class _Recipe(NamedTuple):
 
 # A text between two rows gets values between theirs. The last row is extrapolated, not tuned.
 _WORD_RECIPES = (
-    _Recipe(40_000, 192, 256, 0.3, 0.25, 0.05, 16, 0.004, 0.2, 20),
-    _Recipe(220_000, 256, 384, 0.4, 0.25, 0.1, 16, 0.004, 0.2, 12),
-    _Recipe(1_000_000, 256, 512, 0.3, 0.25, 0.05, 32, 0.004, 0.2, 11),
-    _Recipe(15_000_000, 256, 512, 0.05, 0.0, 0.0, 128, 0.005, 0.05, 4),
+    _Recipe(50_000, 128, 256, 0.2, 0.25, 0.05, 16, 0.007, 0.2, 8),
+    _Recipe(220_000, 256, 384, 0.4, 0.25, 0.1, 16, 0.004, 0.1, 12),
+    _Recipe(1_000_000, 256, 512, 0.25, 0.25, 0.07, 32, 0.004, 0.1, 14),
+    _Recipe(15_000_000, 256, 512, 0.05, 0.0, 0.0, 128, 0.004, 0.05, 7),
     _Recipe(1_000_000_000, 512, 2048, 0.0, 0.0, 0.0, 256, 0.0025, 0.01, 1),
 )
 _CHARACTER_RECIPES = (
-    _Recipe(100_000, 64, 256, 0.2, 0.25, 0.0, 16, 0.005, 0.2, 20),
-    _Recipe(1_000_000, 64, 512, 0.1, 0.25, 0.0, 32, 0.005, 0.2, 12),
+    _Recipe(100_000, 64, 256, 0.15, 0.25, 0.0, 16, 0.005, 0.1, 20),
+    _Recipe(1_000_000, 64, 512, 0.1, 0.2, 0.0, 32, 0.004, 0.05, 14),
     _Recipe(100_000_000, 128, 1024, 0.0, 0.0, 0.0, 128, 0.003, 0.03, 2),
     _Recipe(1_000_000_000, 128, 2048, 0.0, 0.0, 0.0, 256, 0.002, 0.01, 1),
 )
 _FEWEST_STEPS_IN_A_PASS = 32
 _SHORTEST_EPOCH = 2_000_000  # tokens, where a pass is cut into several
-_TRAINING_OVER_VALIDATION = 12  # in arithmetic, at least, where a pass is cut
+_TRAINING_OVER_VALIDATION = 6  # in arithmetic, at least, where a pass is cut
 
 
 def choose_defaults(settled: Values, text: TextSize) -> Values:
@@ -105,7 +105,7 @@ def _optimisation(recipe: _Recipe, text: TextSize, values: Values) -> Values:
         else float(f"{recipe.weight_decay:.2g}"),
         "train.warmup_steps": min(50, text.tokens // (4 * batch_size * bptt)),
         # The average stands in for a falling rate.
-        "train.average_share": 0.0 if annealed or averaged_later else 0.1,
+        "train.average_share": 0.0 if annealed or averaged_later else 0.2,
     }
 
 
