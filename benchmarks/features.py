@@ -43,7 +43,7 @@ TRAINING = {
     "stream": ["data.mode=stream"],
     "sgd": ["train.optimizer=sgd"],
     "sgd with momentum": ["train.optimizer=sgd", "train.momentum=0.9", "train.lrate=2"],
-    **{precision: [f"precision={precision}"] for precision in ("float32", "bfloat16", "int16")},
+    **{precision: [f"precision={precision}"] for precision in ("float32", "bfloat16", "int16", "int8")},
     "every regulariser": [
         *(f"model.{key}=0.1" for key in ("word_dropout", "weight_dropout", "ar", "tar")),
         *("model.locked_dropout=true", "model.layer_norm=true", "train.average_after=0"),

@@ -23,7 +23,7 @@ def _repeat_a_tile(thread: int, threads: int, memory: Matrix, number_format: Mod
 @functools.cache
 def peak_flops(precision: str = "float32") -> float:
     backend, seconds = CpuBackend(precision), []
-    number_format = NUMBER_FORMATS[backend.precision]
+    number_format = NUMBER_FORMATS[backend.step_precision]
     with backend.record() as program:
         memory = backend.zeros(backend.threads * 2 * WORDS, PANEL)
         backend.launch(

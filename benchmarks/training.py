@@ -89,7 +89,7 @@ def prepare_rnnlm(case: Case, modes: list[str], device: str, text: Path) -> str:
         train_step(next(batches), LRATES[case.optimizer])
 
     _keep(modes[0], lambda: step, wait)
-    return f"rnnlm on {backend.description} in {backend.precision}"
+    return f"rnnlm on {backend.description} in {backend.step_precision}"
 
 
 def prepare_peer(case: Case, modes: list[str], device: str, text: Path) -> str:

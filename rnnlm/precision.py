@@ -2,5 +2,5 @@
 
 from typing import Literal, get_args
 
-Precision = Literal["auto", "float32", "bfloat16", "int16"]
+Precision = Literal["auto", "float32", "bfloat16", "int16", "int8"]
 PRECISIONS: tuple[str, ...] = get_args(Precision)

@@ -61,7 +61,7 @@ class TrainStep:
     def __init__(self, state: TrainingState, sum_over_workers: Callable[[Array], None] | None = None) -> None:
         self.state, self._sum_over_workers = state, sum_over_workers
         network, optimizer, backend = state.network, state.optimizer, state.backend
-        with backend.record() as self._program:
+        with backend.training_step(), backend.record() as self._program:
             optimizer.catch_up()
             network.forward()
             state.loss.accumulate()

@@ -74,9 +74,10 @@ def test_the_number_of_threads_changes_nothing():
     np.testing.assert_array_equal(products(a, b, open_int16(1)), products(a, b, open_int16(6)))
 
 
-def test_a_gpu_refuses_int16(emulated):
-    with pytest.raises(RnnlmError, match="no int16 products"):
-        CudaBackend(emulated, "int16")
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_a_gpu_refuses_integers(emulated, precision):
+    with pytest.raises(RnnlmError, match=f"no {precision} products"):
+        CudaBackend(emulated, precision)
 
 
 @pytest.mark.parametrize("kind", ["lstm", "sigmoid"])

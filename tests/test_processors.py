@@ -25,14 +25,14 @@ import sys, pytest
 from rnnlm.backend.cpu import machine
 machine.WIDTH, machine.PANEL, machine.NATIVE_BFLOAT16, machine.VNNI = {0}, 4 * {0}, False, False
 chosen = "cpu and (products or softmax or sums or (training_steps and sigmoid and float32))"
-files = "tests/test_kernels.py", "tests/test_int16.py"
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen + " or twice_as_close"]))
+files = "tests/test_kernels.py", "tests/test_int16.py", "tests/test_int8.py"
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen + " or twice_as_close or two_percent"]))
 """
 
 COMPILE_ONLY = """
 from rnnlm.backend.cpu import arguments, linking, products
-from rnnlm.backend.cpu.formats import bfloat16, int16
-for number_format in bfloat16, int16:
+from rnnlm.backend.cpu.formats import bfloat16, int8, int16
+for number_format in bfloat16, int16, int8:
     module = linking.optimised_module("multiply", 3, arguments.entry_point(products.multiply, number_format))
     print(linking.target_machine().emit_assembly(module))
 """
@@ -51,10 +51,10 @@ def test_kernels_at_another_vector_width(width):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
-def test_16_bit_products_compile_to_the_dot_product_instructions():
+def test_narrow_products_compile_to_the_dot_product_instructions():
     features = "+sse2,+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512bf16,+avx512vnni"
     assembly = python(COMPILE_ONLY, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES=features)
-    for instruction in ("vdpbf16ps", "vpdpwssd"):
+    for instruction in ("vdpbf16ps", "vpdpwssd", "vpdpbusd"):
         products = [line for line in assembly.splitlines() if instruction in line]
         assert len(products) >= 24
         assert all("%zmm" in line for line in products)
@@ -74,6 +74,8 @@ def test_16_bit_products_compile_to_the_dot_product_instructions():
 )
 def test_auto_follows_the_processors_features(features, precision):
     assert machine.fastest_precision(set(features.split())) == precision
+    in_training = machine.fastest_step_precision(set(features.split()))
+    assert in_training == ("int8" if "vnni" in features else precision)
 
 
 @pytest.mark.parametrize("name", ["lstm", "tanh", "sampled-tied"])

@@ -5,7 +5,7 @@ launch to the program being recorded. Arrays are two-dimensional, and integers a
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,7 +79,7 @@ class Backend:
     asynchronous = False  # whether `Program.run` returns before the work is done
 
     def __init__(self, precision: str = "float32", xp: Any = np) -> None:
-        self.precision = precision
+        self.precision = self.step_precision = precision
         self.xp = xp
         self.real: Any = np.float64 if precision == "float64" else np.float32
         self.operand_type: Any = self.real
@@ -191,6 +191,10 @@ class Backend:
         """Hint that nothing waits for the operations within just yet. It never changes a result."""
         self._branches += 1
         return self._marking(branch=self._branches)
+
+    def training_step(self) -> AbstractContextManager[None]:
+        """The products within are in `step_precision`, which may be too coarse for scoring."""
+        return nullcontext()
 
     def launch(self, name: str, work: Any) -> None:
         self._program.launches.append(replace(self._context, name=name, work=work))

@@ -1,6 +1,7 @@
 """The tuned CPU back end: each operation is one Numba kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend.cpu import grouped, machine, products, row_kernels, softmax
 from rnnlm.backend.cpu.arguments import Kernel, Work, aligned_zeros, compiled, matrix_of
 from rnnlm.backend.cpu.elementwise import Operand, apply_formula, formula_code
-from rnnlm.backend.cpu.formats import bfloat16, float32, int16
+from rnnlm.backend.cpu.formats import bfloat16, float32, int8, int16
 from rnnlm.backend.cpu.grouped import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.packing import BLOCK_ROWS
 from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, Crew, chain
@@ -20,7 +21,7 @@ from rnnlm.backend.plain import Backend, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
 from rnnlm.backend.recurrence import Recurrence, Step
 
-NUMBER_FORMATS = {"float32": float32, "bfloat16": bfloat16, "int16": int16}
+NUMBER_FORMATS = {"float32": float32, "bfloat16": bfloat16, "int16": int16, "int8": int8}
 # What can stay in a core's second-level cache beside the other operands, in bytes.
 CACHED_BYTES = 2**19 if machine.WIDTH == 16 else 2**18
 
@@ -40,13 +41,14 @@ class CpuBackend(Backend):
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         if precision == "auto":
-            precision = machine.fastest_precision()
-        super().__init__(precision)
+            precision = machine.fastest_step_precision()
+        super().__init__(machine.fastest_precision() if precision == "int8" else precision)
+        self.step_precision = precision
         self.threads = min(threads or machine.default_threads(), MOST_PARTS)
         self.description = (
             f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {32 * machine.WIDTH}-bit vectors)"
         )
-        self._format = NUMBER_FORMATS[precision]
+        self._format = NUMBER_FORMATS[self.precision]
         self._crew = Crew()
         self._by_sequences = False
         self._scratch = self.zeros(self.threads, products.SCRATCH_BYTES // 4)
@@ -69,6 +71,14 @@ class CpuBackend(Backend):
 
     def new_program(self) -> Program:
         return CompiledProgram(self._crew)
+
+    @contextmanager
+    def training_step(self) -> Iterator[None]:
+        self._format = NUMBER_FORMATS[self.step_precision]
+        try:
+            yield
+        finally:
+            self._format = NUMBER_FORMATS[self.precision]
 
     def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
         self._elementwise(formula.__name__, formula, as_list(outputs), inputs, as_list(outputs)[0].shape)
@@ -244,7 +254,8 @@ class CpuBackend(Backend):
             "grouped matmul",
             grouped.multiply_by_groups,
             _product_work(len(out), b),
-            multiply=compiled(products.multiply, self._format),
+            # Never int8: these are small, and a gradient can be their B.
+            multiply=compiled(products.multiply, NUMBER_FORMATS[self.precision]),
             c=out,
             a=a,
             b=b.T,

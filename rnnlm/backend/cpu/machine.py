@@ -30,6 +30,10 @@ def fastest_precision(features: Set[str] = _FEATURES) -> str:
     return "float32"
 
 
+def fastest_step_precision(features: Set[str] = _FEATURES) -> str:
+    return "int8" if "avx512vnni" in features else fastest_precision(features)
+
+
 # More threads than this spend longer at the barrier between two time steps than they save.
 MOST_THREADS = 16
 

@@ -12,7 +12,7 @@ from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend.cpu.arguments import Matrix, at
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
-from rnnlm.backend.cpu.simd import load, prefetch, read_float, real, store, transpose_square
+from rnnlm.backend.cpu.simd import Vec, load, prefetch, read_float, real, store, transpose_square
 
 BLOCK_ROWS = 96 if WIDTH == 16 else 72  # in a block of A: whole squares, and whole tiles
 # The workspace has a square, and then a gain for each run of a strip, for a format that scales its runs.
@@ -71,45 +71,62 @@ def copy(m: Matrix, into: Layout, workspace: int, number_format: ModuleType) -> 
 
 
 @helper
+def _load_one(index: int, source: int, stride: int, count: int, less: int, present: int, ahead: int) -> Vec:
+    if index >= present:
+        return real(0.0)
+    prefetch(source + index * stride + ahead)
+    return load(source + index * stride, count - index * less)
+
+
+@helper
+def _load_numbers(source: int, stride: int, count: int, less: int, present: int, ahead: int) -> Vec:
+    """Four vectors, `stride` apart, each `less` shorter than the last. Zeros follow those `present`."""
+    return (
+        _load_one(0, source, stride, count, less, present, ahead),
+        _load_one(1, source, stride, count, less, present, ahead),
+        _load_one(2, source, stride, count, less, present, ahead),
+        _load_one(3, source, stride, count, less, present, ahead),
+    )
+
+
+@helper
 def _copy_along_runs(m: Matrix, into: Layout, workspace: int, number_format: ModuleType) -> None:
     """Each line of a square is WIDTH words of one run."""
-    two_numbers = number_format.PER_WORD == 2
+    per_word, of_b = number_format.PER_WORD, in_panels(into)
     for run in range(0, m.rows, WIDTH):
         for word in range(0, word_count(m.columns, number_format), WIDTH):
-            depth, target = number_format.PER_WORD * word, place(into, run, word)
-            square, pitch = (workspace, 4 * WIDTH) if in_panels(into) else (target, into.run_stride)
+            depth, target = per_word * word, place(into, run, word)
+            square, pitch = (workspace, 4 * WIDTH) if of_b else (target, into.run_stride)
             for line in range(min(WIDTH, m.rows - run)):
-                source, gain = (
+                gain = real(read_float(workspace + GAINS + 4 * ((run + line) % STRIP)))
+                numbers = _load_numbers(
                     at(m, run + line, depth),
-                    real(read_float(workspace + GAINS + 4 * ((run + line) % STRIP))),
+                    4 * WIDTH,
+                    m.columns - depth,
+                    WIDTH,
+                    per_word,
+                    WIDTH * m.row_stride,
                 )
-                first = second = load(source, m.columns - depth)
-                prefetch(source + WIDTH * m.row_stride)
-                if two_numbers:
-                    second = load(source + 4 * WIDTH, m.columns - depth - WIDTH)
-                    prefetch(source + WIDTH * m.row_stride + 4 * WIDTH)
-                store(square + line * pitch, WIDTH, number_format.join_neighbours(first, second, gain))
-            if in_panels(into):
+                store(square + line * pitch, WIDTH, number_format.join_neighbours(numbers, gain, of_b))
+            if of_b:
                 transpose_square(square, pitch, target, into.word_stride)
 
 
 @helper
 def _copy_across_runs(m: Matrix, into: Layout, workspace: int, number_format: ModuleType) -> None:
     """Each line of a square is one word of WIDTH runs."""
-    two_numbers, next_square = number_format.PER_WORD == 2, number_format.PER_WORD * WIDTH * m.column_stride
+    per_word, of_b = number_format.PER_WORD, in_panels(into)
+    next_square = per_word * WIDTH * m.column_stride
     for word in range(0, word_count(m.columns, number_format), WIDTH):
         for run in range(0, m.rows, WIDTH):
             target, gains = place(into, run, word), load(workspace + GAINS + 4 * (run % STRIP), WIDTH)
-            square, pitch = (target, into.word_stride) if in_panels(into) else (workspace, 4 * WIDTH)
+            square, pitch = (target, into.word_stride) if of_b else (workspace, 4 * WIDTH)
             for line in range(WIDTH):
-                depth = number_format.PER_WORD * (word + line)
-                source = at(m, run, depth)
-                first = second = load(source, m.rows - run) if depth < m.columns else real(0.0)
-                prefetch(source + next_square)
-                if two_numbers:
-                    below = source + m.column_stride
-                    second = load(below, m.rows - run) if depth + 1 < m.columns else real(0.0)
-                    prefetch(below + next_square)
-                store(square + line * pitch, WIDTH, number_format.join_rows(first, second, gains))
-            if not in_panels(into):
+                depth = per_word * (word + line)
+                present = min(per_word, m.columns - depth)
+                numbers = _load_numbers(
+                    at(m, run, depth), m.column_stride, m.rows - run, 0, present, next_square
+                )
+                store(square + line * pitch, WIDTH, number_format.join_rows(numbers, gains, of_b))
+            if not of_b:
                 transpose_square(square, pitch, target, into.run_stride)

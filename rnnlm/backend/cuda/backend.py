@@ -38,7 +38,7 @@ class CudaBackend(Backend):
         tensor_cores = driver.capability >= 80
         if precision == "auto":
             precision = "bfloat16" if tensor_cores else "float32"
-        if precision == "int16" or (precision == "bfloat16" and not tensor_cores):
+        if precision in ("int16", "int8") or (precision == "bfloat16" and not tensor_cores):
             raise RnnlmError(f"{driver.name} has no {precision} products: set precision to float32 or auto")
         super().__init__(precision, driver.xp)
         self.driver, self.profile = driver, profile

@@ -1,7 +1,7 @@
 """The number formats of a product's operands, one module each. The product's kernels are compiled for one.
 
 A *run* is one row of A, or one column of B, within a block of the depth. It is packed as 32-bit words, each
-of which holds one number, or two that are neighbours along the depth. A module has:
+of which holds one number, or two or four that are neighbours along the depth. A module has:
 
     PER_WORD          the numbers in a word
     HEADER_WORDS      words ahead of each run, for the format's own use
@@ -9,8 +9,10 @@ of which holds one number, or two that are neighbours along the depth. A module 
     TILE_ROWS         the most rows of sums that leave enough registers for the operands
     FETCHES_AHEAD     whether the next block of A fits in the cache beside this one and B
     pack              copy a block into a Layout
-    join_neighbours   for `packing.copy`: WIDTH words from numbers that follow each other in memory
-    join_rows         the same, from numbers that lie one above the other
+    join_neighbours   for `packing.copy`: WIDTH words from PER_WORD vectors that follow each other in memory
+    join_rows         the same, from vectors that lie one above the other
     add_products      sums + a's words times a panel's
     finish            the sums as floats
+
+The integer formats have a little more, for scaling.py.
 """

@@ -55,15 +55,25 @@ def _rounded(builder: Any, first: Any, second: Any) -> Any:
     return shuffle(builder, parts[0], parts[1], range(1, 4 * WIDTH, 2))
 
 
-@primitive(REALS, REALS, REALS, REALS)
-def join_neighbours(builder: Any, first: Any, second: Any, gains: Any) -> Any:
+@primitive(REALS, REALS, REALS)
+def _one_after_the_other(builder: Any, first: Any, second: Any) -> Any:
     return builder.bitcast(_rounded(builder, first, second), REALS.llvm)
 
 
-@primitive(REALS, REALS, REALS, REALS)
-def join_rows(builder: Any, first: Any, second: Any, gains: Any) -> Any:
+@primitive(REALS, REALS, REALS)
+def _interleaved(builder: Any, first: Any, second: Any) -> Any:
     both, order = _rounded(builder, first, second), [i // 2 + i % 2 * WIDTH for i in range(2 * WIDTH)]
     return builder.bitcast(shuffle(builder, both, both, order), REALS.llvm)
+
+
+@helper
+def join_neighbours(numbers: Vec, gains: Vec, of_b: bool) -> Vec:
+    return _one_after_the_other(numbers[0], numbers[1])
+
+
+@helper
+def join_rows(numbers: Vec, gains: Vec, of_b: bool) -> Vec:
+    return _interleaved(numbers[0], numbers[1])
 
 
 @by_register(3)

@@ -17,8 +17,8 @@ def pack(m: Matrix, into: Layout, workspace: int, number_format: ModuleType) -> 
 
 
 @helper
-def join_rows(first: Vec, second: Vec, gains: Vec) -> Vec:
-    return first
+def join_rows(numbers: Vec, gains: Vec, of_b: bool) -> Vec:
+    return numbers[0]
 
 
 join_neighbours = join_rows

@@ -1,0 +1,92 @@
+"""The CPU's int8 products: coarse, but right on average, and kept to training steps."""
+
+import numpy as np
+import pytest
+from networks import MODELS, PRODUCT_SIZES, assert_close, every_product, make_graph, train_briefly
+from runs import Project
+
+from rnnlm.backend.cpu.backend import CpuBackend
+from rnnlm.backend.plain import Backend
+from rnnlm.errors import RnnlmError
+from rnnlm.model.layer import Shape
+from rnnlm.training.optimizers import Sgd
+
+
+def open_int8(threads=3):
+    backend = CpuBackend("int8", threads)
+    backend.grain = 1
+    return backend
+
+
+def products(a, b, threads=3):
+    backend = open_int8(threads)
+    with backend.training_step(), backend.record() as program:
+        results = every_product(backend, a, b)
+    program.run()
+    return np.stack([*results.values()]).astype(np.float64) / 2
+
+
+@pytest.mark.parametrize("sizes", PRODUCT_SIZES)
+def test_products_are_within_two_percent_at_any_scale(sizes):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=sizes[:2]), random.normal(size=sizes[1:])
+    rows, columns = np.geomspace(1e-12, 1e12, sizes[0])[:, None], np.geomspace(1e12, 1e-12, sizes[2])
+    for result in products(a * rows, b * columns) / rows / columns:
+        assert np.linalg.norm(result - a @ b) < 0.02 * np.linalg.norm(a @ b)
+
+
+def test_a_softmaxs_small_gradients_are_not_lost():
+    """Each is a twentieth of a unit or so, and together they cancel the target's."""
+    gradient = np.random.default_rng(0).exponential(size=(400, 1600))
+    gradient /= gradient.sum(axis=1, keepdims=True)
+    gradient[:, 0] -= 1
+    assert np.abs(products(gradient, np.ones((1600, 3))).mean(axis=1)).max() < 0.015
+
+
+@pytest.mark.parametrize("depth", [1, 3, 1664, 1665, 5000])
+def test_the_largest_numbers_do_not_wrap_round(depth):
+    a = np.random.default_rng(0).normal(size=(300, 1)) * np.ones(depth)
+    np.testing.assert_allclose(products(a, a.T), np.tile(a @ a.T, (4, 1, 1)), rtol=0.01)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_number_that_is_not_finite_spoils_its_own_row_and_column(bad):
+    a, b = np.ones((5, 40)), np.ones((40, 20))
+    a[1, 7], a[2], b[3, 19] = bad, 0, -bad
+    results = products(a, b)
+    assert not np.isfinite(results[:, 1]).any() and not np.isfinite(results[:, :, 19]).any()
+    np.testing.assert_allclose(results[:, [0, 2, 3], :19], np.tile([[40], [0], [40]], (4, 1, 19)), rtol=1e-3)
+
+
+def test_the_number_of_threads_changes_nothing():
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(170, 1900)), random.normal(size=(1900, 210))
+    np.testing.assert_array_equal(products(a, b, 1), products(a, b, 6))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_steps_are_close_to_float32s(name):
+    graph = make_graph(MODELS[name])
+    assert_close(*(train_briefly(b, graph, Shape(4, 3), Sgd(), 1.0) for b in (open_int8(), Backend())), 0.1)
+
+
+def test_validation_is_not_in_int8(tmp_path):
+    project = Project(tmp_path)
+    coarse, fine = (
+        project.train(precision, f"precision={precision}", "train.lrate=0", "train.epochs=1")[0]
+        for precision in ("int8", open_int8().precision)
+    )
+    assert coarse.val_ppl == fine.val_ppl and coarse.train_ppl != fine.train_ppl
+
+
+def test_a_run_continues_exactly(tmp_path):
+    project = Project(tmp_path)
+    for epochs in (1, 2):
+        project.train("run", "precision=int8", f"train.epochs={epochs}")
+    project.train("unbroken", "precision=int8", "train.epochs=2")
+    project.assert_same_run("run", "unbroken")
+
+
+def test_divergence_is_noticed(tmp_path):
+    with pytest.raises(RnnlmError, match="diverged"):
+        Project(tmp_path).train("run", "precision=int8", "model.cell=relu", "train.lrate=1e30")
