@@ -164,6 +164,13 @@ def test_defaults_follow_the_text(load, unit):
     assert {config.train.schedule for config in configs} == {"halve"}
 
 
+def test_adapting_is_gentler_and_longer(load):
+    text = TextSize(50_000, 1000, 80_000, "word")
+    new, adapted = (resolved(load(*keys), text).config().train for keys in ([], ["train.init_from=general"]))
+    assert (adapted.lrate, adapted.epochs) == (0.001, 20)
+    assert new.lrate > adapted.lrate and new.epochs < adapted.epochs
+
+
 @pytest.mark.parametrize("key", ["epochs=3", "patience=3", "average_after=3", "schedule=decay"])
 def test_keys_that_count_epochs_count_passes(load, key):
     train = resolved(load(f"train.{key}"), TextSize(10**9, 1000, 10**5, "word")).config().train

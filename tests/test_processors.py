@@ -26,7 +26,8 @@ from rnnlm.backend.cpu import machine
 machine.WIDTH, machine.PANEL, machine.NATIVE_BFLOAT16, machine.VNNI = {0}, 4 * {0}, False, False
 chosen = "cpu and (products or softmax or sums or (training_steps and sigmoid and float32))"
 files = "tests/test_kernels.py", "tests/test_int16.py", "tests/test_int8.py"
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen + " or twice_as_close or two_percent"]))
+chosen += " or twice_as_close or two_percent"
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen]))
 """
 
 COMPILE_ONLY = """

@@ -44,6 +44,7 @@ _CHARACTER_RECIPES = (
     _Recipe(100_000_000, 128, 1024, 0.0, 0.0, 0.0, 128, 0.003, 0.03, 2),
     _Recipe(1_000_000_000, 128, 2048, 0.0, 0.0, 0.0, 256, 0.002, 0.01, 1),
 )
+_ADAPTING_LRATE = 0.001
 _FEWEST_STEPS_IN_A_PASS = 32
 _SHORTEST_EPOCH = 2_000_000  # tokens, where a pass is cut into several
 _TRAINING_OVER_VALIDATION = 6  # in arithmetic, at least, where a pass is cut
@@ -60,6 +61,10 @@ def choose_defaults(settled: Values, text: TextSize) -> Values:
     recipe = _interpolated(
         _CHARACTER_RECIPES if text.unit in ("char", "byte") else _WORD_RECIPES, text.tokens
     )
+    if settled.get("train.init_from"):
+        # A new model's rate wipes out what this one knows. At a lower one, a short text needs more passes.
+        passes = max(recipe.passes, min(24, 1_000_000 / text.tokens))
+        recipe = recipe._replace(lrate=min(recipe.lrate, _ADAPTING_LRATE), passes=passes)
     chosen = {} if settled.get("model.layers") else _model(recipe, text, settled)
     chosen |= _optimisation(recipe, text, chosen | settled)
     return chosen | _duration(recipe, text, FIXED_DEFAULTS | chosen | settled, settled)
