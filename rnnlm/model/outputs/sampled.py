@@ -10,7 +10,7 @@ from rnnlm.backend.formula import Value, multiply, same, where
 from rnnlm.backend.plain import Softmax
 from rnnlm.backend.program import Array
 from rnnlm.model.layer import Context, Phase
-from rnnlm.model.outputs.softmax import SoftmaxOutput, softmax_buffers
+from rnnlm.model.outputs.softmax import SoftmaxOutput, logit_chunks
 from rnnlm.reader import Batch
 
 
@@ -86,29 +86,23 @@ class SampledOutput(SoftmaxOutput):
         backend.gather(rows[:count], weight, samples)
         sample_bias = backend.take(bias, samples)
         target_rows, target_bias = backend.take(weight, targets), backend.take(bias, targets)
-        logits, d_logits = softmax_buffers(context, context.shape.rows, count + 1, learning=True)
-        assert d_logits is not None
-        backend.matmul(logits, x, rows.T)
-        sampled = logits[:, :count]
-        backend.map(
-            _sample_logit, sampled, sampled, sample_bias.T, context.fed["corrections"].T, samples.T, targets
-        )
         backend.sum(multiply, 1, target_bias, x, target_rows, accumulate=True)
-        backend.map(same, logits[:, count:], target_bias)
-        last = backend.array(np.full(targets.shape, count), np.uint32)
-        job = Softmax(
-            logits, backend.zeros(1, count + 1), last, context.logprob, None, loss_weights, d_logits
-        )
-        backend.softmax(job)
-
-        d_x, d_rows, d_bias = (
-            context.zeros(width),
-            backend.zeros(count + 1, width),
-            backend.zeros(1, count + 1),
-        )
-        d_target, d_target_rows = context.zeros(1), context.zeros(width)
-        backend.logits_backward(job, x, rows, (d_x, d_rows, d_bias), (False, False))
-        backend.map(same, d_target, d_logits[:, count:])
+        last, no_bias = backend.array(np.full(targets.shape, count), np.uint32), backend.zeros(1, count + 1)
+        d_x, d_target, d_target_rows = context.zeros(width), context.zeros(1), context.zeros(width)
+        d_rows, d_bias = backend.zeros(count + 1, width), backend.zeros(1, count + 1)
+        transposed, by_sample = backend.pack(rows.T), (sample_bias.T, context.fed["corrections"].T, samples.T)
+        for chunk, logits, d_logits in logit_chunks(context, count + 1, learning=True):
+            assert d_logits is not None
+            backend.matmul(logits, x[chunk], transposed)
+            backend.map(_sample_logit, logits[:, :count], logits[:, :count], *by_sample, targets[chunk])
+            backend.map(same, logits[:, count:], target_bias[chunk])
+            job = Softmax(
+                logits, no_bias, last[chunk], context.logprob[chunk], None, loss_weights[chunk], d_logits
+            )
+            backend.softmax(job)
+            adding = chunk.start > 0
+            backend.logits_backward(job, x[chunk], rows, (d_x[chunk], d_rows, d_bias), (adding, adding))
+            backend.map(same, d_target[chunk], d_logits[:, count:])
         backend.map(_add_product, d_x, d_x, d_target, target_rows)
         with backend.side_stream():
             backend.map(multiply, d_target_rows, d_target, x)

@@ -1,6 +1,6 @@
 """The full softmax, and the pieces that other outputs share with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -27,6 +27,18 @@ def softmax_buffers(context: Context, rows: int, columns: int, learning: bool) -
     return logits, backend.zeros(rows, columns, backend.operand_type)
 
 
+def logit_chunks(
+    context: Context, columns: int, learning: bool
+) -> Iterator[tuple[slice, Array, Array | None]]:
+    """Each chunk of the rows, with room for its logits and their gradient. All share that room."""
+    rows = context.shape.rows
+    chunk_rows = ceil_div(rows, ceil_div(rows, context.backend.chunk_rows(columns, learning)))
+    logits, d_logits = softmax_buffers(context, chunk_rows, columns, learning)
+    for start in range(0, rows, chunk_rows):
+        used = slice(rows - start)
+        yield slice(start, start + chunk_rows), logits[used], None if d_logits is None else d_logits[used]
+
+
 def softmax_loss(
     context: Context,
     x: Array,
@@ -40,24 +52,21 @@ def softmax_loss(
 
     The backward pass follows each chunk at once, so that no more than a chunk of logits ever exists.
     """
-    backend, rows = context.backend, context.shape.rows
+    backend = context.backend
     weight, bias = context.weights.operands[names[0]], context.weights[names[1]]
     if context.gradients is None and class_range is None:
         backend.target_logprobs(logprob, x, context.transposed(names[0]), bias, targets)
         return None
-    chunk_rows = ceil_div(rows, ceil_div(rows, backend.chunk_rows(len(weight), loss_weights is not None)))
-    logits, d_logits = softmax_buffers(context, chunk_rows, len(weight), loss_weights is not None)
     d_x = None if loss_weights is None else context.zeros(x.shape[1])
-    for start in range(0, rows, chunk_rows):
-        chunk, used = slice(start, start + chunk_rows), slice(min(chunk_rows, rows - start))
+    for chunk, logits, d_logits in logit_chunks(context, len(weight), loss_weights is not None):
         job = Softmax(
-            logits[used],
+            logits,
             bias,
             targets[chunk],
             logprob[chunk],
             class_range=None if class_range is None else class_range[chunk],
             weights=None if loss_weights is None else loss_weights[chunk],
-            gradient=None if d_logits is None else d_logits[used],
+            gradient=d_logits,
         )
         if job.class_range is None:
             backend.matmul(job.logits, x[chunk], context.transposed(names[0]))
