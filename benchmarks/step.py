@@ -26,7 +26,7 @@ import rnnlm
 from rnnlm.formats.onnx import export_onnx
 
 Way = Callable[[np.ndarray], float]  # from ids [steps, hypotheses] to the sum of their scores
-TOLERANCES = {"float32": 1e-5, "int16": 1e-3, "bfloat16": 1e-2}
+TOLERANCES = {"float32": 1e-5, "int16": 1e-3, "bfloat16": 1e-2, "int8": 1e-2}
 
 
 def by_onnxruntime(session: onnxruntime.InferenceSession, eos: int, ids: np.ndarray) -> float:

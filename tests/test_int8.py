@@ -1,10 +1,13 @@
-"""The CPU's int8 products: coarse, but right on average, and kept to training steps."""
+"""The CPU's int8 products: coarse, but right on average, and by default kept to training steps."""
 
 import numpy as np
 import pytest
 from networks import MODELS, PRODUCT_SIZES, assert_close, every_product, make_graph, train_briefly
 from runs import Project
+from tiny_models import save_tiny_model
 
+import rnnlm
+from rnnlm.backend.cpu import machine
 from rnnlm.backend.cpu.backend import CpuBackend
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import RnnlmError
@@ -20,7 +23,7 @@ def open_int8(threads=3):
 
 def products(a, b, threads=3):
     backend = open_int8(threads)
-    with backend.training_step(), backend.record() as program:
+    with backend.record() as program:
         results = every_product(backend, a, b)
     program.run()
     return np.stack([*results.values()]).astype(np.float64) / 2
@@ -70,13 +73,24 @@ def test_training_steps_are_close_to_float32s(name):
     assert_close(*(train_briefly(b, graph, Shape(4, 3), Sgd(), 1.0) for b in (open_int8(), Backend())), 0.1)
 
 
-def test_validation_is_not_in_int8(tmp_path):
+def test_auto_keeps_int8_out_of_validation(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "fastest_step_precision", lambda: "int8")
     project = Project(tmp_path)
     coarse, fine = (
         project.train(precision, f"precision={precision}", "train.lrate=0", "train.epochs=1")[0]
-        for precision in ("int8", open_int8().precision)
+        for precision in ("auto", machine.fastest_precision())
     )
     assert coarse.val_ppl == fine.val_ppl and coarse.train_ppl != fine.train_ppl
+
+
+@pytest.mark.parametrize("kind", ["lstm", "sigmoid"])
+def test_a_model_scores_nearly_as_in_float32_and_is_normalised(tmp_path, kind):
+    path, lines = save_tiny_model(tmp_path, kind, "stream"), ["the market fell", "the market rose", "a b c"]
+    coarse, fine = (rnnlm.load(path, device="cpu", precision=precision) for precision in ("int8", "float32"))
+    assert coarse.score(lines) != fine.score(lines) == pytest.approx(coarse.score(lines), rel=0.02)
+    scorer = coarse.word_scorer(units=True)
+    logprobs, _ = scorer.score_many([scorer.start()] * len(coarse.vocabulary), coarse.vocabulary.words)
+    assert np.exp(logprobs).sum() == pytest.approx(1, abs=1e-5)
 
 
 def test_a_run_continues_exactly(tmp_path):

@@ -89,6 +89,13 @@ class Backend:
         self._branches = 0
         self._constants: dict[tuple[Any, ...], Array] = {}
 
+    @property
+    def precisions(self) -> str:
+        """For the log."""
+        if self.step_precision == self.precision:
+            return self.precision
+        return f"{self.step_precision}, and {self.precision} in validation"
+
     # Memory. These act at once.
 
     def pitch(self, columns: int) -> int:
@@ -193,7 +200,7 @@ class Backend:
         return self._marking(branch=self._branches)
 
     def training_step(self) -> AbstractContextManager[None]:
-        """The products within are in `step_precision`, which may be too coarse for scoring."""
+        """The products within are in `step_precision`, which may be coarser than `precision`."""
         return nullcontext()
 
     def launch(self, name: str, work: Any) -> None:

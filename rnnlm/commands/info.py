@@ -75,7 +75,7 @@ def _print_devices() -> None:
     for device in device_names():
         try:
             backend = open_backend(device)
-            rows.append([f"  {device}", f"{backend.description}; precision: {backend.step_precision}"])
+            rows.append([f"  {device}", f"{backend.description}; precision: {backend.precisions}"])
         except RnnlmError as error:
             rows.append([f"  {device}", f"not usable: {error}"])
     click.echo("Devices:")

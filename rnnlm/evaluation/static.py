@@ -30,7 +30,7 @@ SHORTEST_JOINED_SEQUENCE = 8192
 LONGEST_OVERRUN = 4096
 STEPS_BETWEEN_CHECKS = 128
 # A few times as far as two runs over the same text stay apart, because their products round differently.
-STATE_TOLERANCE = {"int16": 5e-4, "bfloat16": 5e-3}
+STATE_TOLERANCE = {"int16": 5e-4, "bfloat16": 5e-3, "int8": 1e-1}
 FLOAT32_TOLERANCE = 1e-5
 
 

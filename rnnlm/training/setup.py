@@ -84,7 +84,7 @@ class Run:
         self._device = workers.claim_device(config.device)
         self.backend = open_backend(self._device, config.precision, config.threads, profile)
         sharing = f"; {workers.size} workers" if workers.size > 1 else ""
-        logger.info(f"Device: {self.backend.description}; precision: {self.backend.step_precision}{sharing}")
+        logger.info(f"Device: {self.backend.description}; precision: {self.backend.precisions}{sharing}")
 
         plan = plan_continued_run(config, checkpoint) if checkpoint else plan_new_run(config)
         _log_plan(plan)

@@ -40,10 +40,9 @@ class CpuBackend(Backend):
     sequences_for_a_thread = 16
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
+        super().__init__(machine.fastest_precision() if precision == "auto" else precision)
         if precision == "auto":
-            precision = machine.fastest_step_precision()
-        super().__init__(machine.fastest_precision() if precision == "int8" else precision)
-        self.step_precision = precision
+            self.step_precision = machine.fastest_step_precision()
         self.threads = min(threads or machine.default_threads(), MOST_PARTS)
         self.description = (
             f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {32 * machine.WIDTH}-bit vectors)"
@@ -250,12 +249,13 @@ class CpuBackend(Backend):
         self, class_range: Array, axes: tuple[int, int, int], out: Array, a: Array, b: Array
     ) -> None:
         """a @ b within each class. `axes` says what its height, width and depth run over."""
+        # Never int8: these are small, and a gradient can be their B.
+        precision = machine.fastest_precision() if self.precision == "int8" else self.precision
         self._start(
             "grouped matmul",
             grouped.multiply_by_groups,
             _product_work(len(out), b),
-            # Never int8: these are small, and a gradient can be their B.
-            multiply=compiled(products.multiply, NUMBER_FORMATS[self.precision]),
+            multiply=compiled(products.multiply, NUMBER_FORMATS[precision]),
             c=out,
             a=a,
             b=b.T,
