@@ -74,7 +74,7 @@ def test_a_failure_at_each_write_is_reported_and_made_good(project, monkeypatch)
         name, writes = f"broken{failing}", itertools.count()
 
         def failing_replace(source, target, name=name, writes=writes, failing=failing):
-            if target.parent.name == name and next(writes) == failing:
+            if target.parent.resolve().name == name and next(writes) == failing:
                 raise OSError(28, os.strerror(28))
             return replace(source, target)
 

@@ -12,6 +12,7 @@ from tiny_models import run as run_command
 from tiny_models import tiny_model
 
 import rnnlm
+from rnnlm import files
 from rnnlm.config.parse import load_config
 from rnnlm.errors import InputError, RnnlmError, Stopped
 from rnnlm.model import file as model_file
@@ -149,6 +150,22 @@ def test_a_job_follows_its_directory_when_that_is_moved(project):
     project.train("next", "seed=2", "train.epochs=1")
     project.assert_same_run("moved", "unbroken")
     project.assert_same_run("run", "next")
+
+
+def test_a_move_in_the_middle_of_a_write_leaves_nothing_behind(project, monkeypatch):
+    sync = files._sync
+
+    def move_first(path):
+        if "checkpoint" in path.name and not (project.path / "moved").exists():
+            (project.path / "run").rename(project.path / "moved")
+            (project.path / "run").mkdir()
+        sync(path)
+
+    monkeypatch.setattr(files, "_sync", move_first)
+    project.train("run")
+    project.train("unbroken")
+    project.assert_same_run("moved", "unbroken")
+    assert project.files("run") == {}
 
 
 def test_without_flock_a_living_job_holds_the_directory_and_a_killed_one_does_not(project, monkeypatch):

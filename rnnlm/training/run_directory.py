@@ -176,13 +176,12 @@ class RunDirectory:
     def _write(self, name: str, write: Callable[[Path], None]) -> None:
         if self._lease and self._lease.compromise:
             raise RnnlmError(f"{self._path} was moved, or taken by another job while this one was suspended")
-        path = self.path
+        # Through the descriptor where the system allows, so that a move in mid-write changes nothing.
+        held = Path(f"/proc/self/fd/{self._descriptor}")
         try:
-            write(path / name)
-        except RnnlmError:
-            if self.path == path:
-                raise
-            write(self.path / name)
+            write((held if held.is_dir() else self.path) / name)
+        except RnnlmError as error:
+            raise RnnlmError(str(error).replace(str(held), str(self.path))) from error
 
     def _update(self, name: str, content: bytes) -> None:
         if not self._holds(name, content):
