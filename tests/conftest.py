@@ -47,16 +47,15 @@ def driver(request):
 @pytest.fixture(params=["cpu", "emulated", "gpu"])
 def open_tuned(request):
     """Opens a tuned back end that takes its threaded and wide paths on small arrays too."""
-    from rnnlm.backend.cpu.backend import CpuBackend
+    from networks import open_cpu
+
     from rnnlm.backend.cuda.backend import CudaBackend
 
     def open_in(precision):
         if request.param == "cpu":
-            backend = CpuBackend(precision, threads=3)
-            backend.grain = 1
-        else:
-            backend = CudaBackend(request.getfixturevalue(request.param), precision)
-            backend.wide_from = 64
+            return open_cpu(precision)
+        backend = CudaBackend(request.getfixturevalue(request.param), precision)
+        backend.wide_from = 64
         return backend
 
     return open_in

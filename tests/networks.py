@@ -3,6 +3,7 @@
 import numpy as np
 from msgspec import convert
 
+from rnnlm.backend.cpu.backend import CpuBackend
 from rnnlm.config.schema import ModelSettings
 from rnnlm.model.graph import Graph, layer_configs
 from rnnlm.model.layer import Lexicon
@@ -114,3 +115,18 @@ def every_product(backend, a, b):
         backend.matmul(results[turned], left, right)
         backend.matmul(results[turned], left, backend.pack(right), accumulate=True)
     return results
+
+
+def products_on(backend, a, b):
+    """a @ b in each of those ways, stacked."""
+    with backend.record() as program:
+        results = every_product(backend, a, b)
+    program.run()
+    return np.stack([*results.values()]).astype(np.float64) / 2
+
+
+def open_cpu(precision, threads=3):
+    """It uses its threads on small arrays too."""
+    backend = CpuBackend(precision, threads)
+    backend.grain = 1
+    return backend

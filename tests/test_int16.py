@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from networks import MODELS, PRODUCT_SIZES, assert_close, every_product, make_graph, train_briefly
+from networks import MODELS, PRODUCT_SIZES, assert_close, make_graph, open_cpu, products_on, train_briefly
 from tiny_models import save_tiny_model
 
 import rnnlm
-from rnnlm.backend.cpu.backend import CpuBackend
 from rnnlm.backend.cuda.backend import CudaBackend
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import RnnlmError
@@ -14,25 +13,16 @@ from rnnlm.model.layer import Shape
 from rnnlm.training.optimizers import Sgd
 
 
-def open_int16(threads=3):
-    backend = CpuBackend("int16", threads)
-    backend.grain = 1
-    return backend
-
-
-def products(a, b, backend=None):
-    backend = backend or open_int16()
-    with backend.record() as program:
-        results = every_product(backend, a, b)
-    program.run()
-    return np.stack([*results.values()]).astype(np.float64) / 2
+def products(a, b, threads=3):
+    return products_on(open_cpu("int16", threads), a, b)
 
 
 @pytest.mark.parametrize("sizes", PRODUCT_SIZES)
 def test_products_are_twice_as_close_as_bfloat16s(sizes):
     random = np.random.default_rng(0)
     a, b = random.normal(size=sizes[:2]), random.normal(size=sizes[1:])
-    error, bfloat16_error = (np.linalg.norm(products(a, b, x) - a @ b) for x in (None, Backend("bfloat16")))
+    backends = open_cpu("int16"), Backend("bfloat16")
+    error, bfloat16_error = (np.linalg.norm(products_on(x, a, b) - a @ b) for x in backends)
     assert error < bfloat16_error / 2
 
 
@@ -65,13 +55,15 @@ def test_a_number_out_of_range_spoils_its_own_row_and_no_other(bad):
 @pytest.mark.parametrize("name", MODELS)
 def test_training_steps_are_close_to_float32s(name):
     graph = make_graph(MODELS[name])
-    assert_close(*(train_briefly(b, graph, Shape(4, 3), Sgd(), 1.0) for b in (open_int16(), Backend())), 3e-3)
+    assert_close(
+        *(train_briefly(b, graph, Shape(4, 3), Sgd(), 1.0) for b in (open_cpu("int16"), Backend())), 3e-3
+    )
 
 
 def test_the_number_of_threads_changes_nothing():
     random = np.random.default_rng(0)
     a, b = random.normal(size=(170, 900)), random.normal(size=(900, 210))
-    np.testing.assert_array_equal(products(a, b, open_int16(1)), products(a, b, open_int16(6)))
+    np.testing.assert_array_equal(products(a, b, 1), products(a, b, 6))
 
 
 @pytest.mark.parametrize("precision", ["int16", "int8"])

@@ -2,31 +2,20 @@
 
 import numpy as np
 import pytest
-from networks import MODELS, PRODUCT_SIZES, assert_close, every_product, make_graph, train_briefly
+from networks import MODELS, PRODUCT_SIZES, assert_close, make_graph, open_cpu, products_on, train_briefly
 from runs import Project
 from tiny_models import save_tiny_model
 
 import rnnlm
 from rnnlm.backend.cpu import machine
-from rnnlm.backend.cpu.backend import CpuBackend
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import RnnlmError
 from rnnlm.model.layer import Shape
 from rnnlm.training.optimizers import Sgd
 
 
-def open_int8(threads=3):
-    backend = CpuBackend("int8", threads)
-    backend.grain = 1
-    return backend
-
-
 def products(a, b, threads=3):
-    backend = open_int8(threads)
-    with backend.record() as program:
-        results = every_product(backend, a, b)
-    program.run()
-    return np.stack([*results.values()]).astype(np.float64) / 2
+    return products_on(open_cpu("int8", threads), a, b)
 
 
 @pytest.mark.parametrize("sizes", PRODUCT_SIZES)
@@ -70,7 +59,9 @@ def test_the_number_of_threads_changes_nothing():
 @pytest.mark.parametrize("name", MODELS)
 def test_training_steps_are_close_to_float32s(name):
     graph = make_graph(MODELS[name])
-    assert_close(*(train_briefly(b, graph, Shape(4, 3), Sgd(), 1.0) for b in (open_int8(), Backend())), 0.1)
+    assert_close(
+        *(train_briefly(b, graph, Shape(4, 3), Sgd(), 1.0) for b in (open_cpu("int8"), Backend())), 0.1
+    )
 
 
 def test_auto_keeps_int8_out_of_validation(tmp_path, monkeypatch):

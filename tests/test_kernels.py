@@ -46,6 +46,14 @@ def test_training_steps(open_tuned, name, precision):
     assert_close(tuned, plain, TOLERANCES[precision])
 
 
+@each_precision
+def test_the_sampled_softmax_in_chunks(open_tuned, precision):
+    graph, shape, chunked = make_graph(MODELS["sampled-tied"]), Shape(4, 5), open_tuned(precision)
+    chunked.chunk_rows = lambda columns, learning: 7
+    tuned, whole = (train_briefly(b, graph, shape, Sgd(), 1.0) for b in (chunked, Backend(precision)))
+    assert_close(tuned, whole, TOLERANCES[precision])
+
+
 @pytest.mark.parametrize("optimizer", [Sgd(0.9, 0.01), AdamW(weight_decay=0.1)])
 def test_optimizers(open_tuned, optimizer):
     graph, shape = make_graph(MODELS["lstm"]), Shape(4, 3)

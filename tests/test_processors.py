@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from networks import MODELS, assert_close, make_graph, train_briefly
+from networks import MODELS, assert_close, make_graph, open_cpu, train_briefly
 
 from rnnlm.backend.cpu import machine
 from rnnlm.backend.cpu.backend import CpuBackend
@@ -83,9 +83,7 @@ def test_auto_follows_the_processors_features(features, precision):
 def test_results_do_not_depend_on_the_number_of_threads(name):
     graph, results = make_graph(MODELS[name] | {"hidden": [70]}, words=211), []
     for threads in (1, 5):
-        backend = CpuBackend("float32", threads)
-        backend.grain = 1
-        results.append(train_briefly(backend, graph, Shape(6, 7), AdamW(), 0.01))
+        results.append(train_briefly(open_cpu("float32", threads), graph, Shape(6, 7), AdamW(), 0.01))
     assert_close(*results, 0)
 
 
@@ -101,8 +99,7 @@ def test_threads_with_sequences_of_their_own_give_the_same_result(name, precisio
 
 
 def train_on_three_threads(seed):
-    backend = CpuBackend("float32", threads=3)
-    backend.grain = 1
+    backend = open_cpu("float32")
     return train_briefly(backend, make_graph(MODELS["lstm"]), Shape(6, 3 + seed), AdamW(), 0.01, steps=30)
 
 
