@@ -55,7 +55,7 @@ def open_tuned(request):
         if request.param == "cpu":
             return open_cpu(precision)
         backend = CudaBackend(request.getfixturevalue(request.param), precision)
-        backend.wide_from = 64
+        backend.wide_from, backend.rows_for_a_block = 64, 2
         return backend
 
     return open_in

@@ -242,7 +242,7 @@ class Backend:
         return b
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
-        """out = a @ b. Operands are whole rows of arrays from `zeros`, or their transposes."""
+        """out = a @ b, real or an operand. Each is whole rows of an array from `zeros`, or their transpose."""
         self._store("matmul", out, lambda: self._rounded(a) @ self._rounded(b), accumulate)
 
     def gather(self, out: Array, table: Array, ids: Array) -> None:
@@ -348,6 +348,14 @@ class Backend:
             self.matmul(d_weight, d_y.T, x, accumulate[0])
         with self.side_stream():
             self.sum(same, 0, d_bias, d_y, accumulate=accumulate[1])
+
+    def gate_gradients(
+        self, d_weights: Sequence[Array], d_bias: Array, d_y: Array, xs: Sequence[Array]
+    ) -> None:
+        """The same for y = xs[0] @ weights[0].T + xs[1] @ weights[1].T + bias, with nothing accumulated."""
+        self.linear_gradients(d_weights[0], d_bias, d_y, xs[0], (False, False))
+        with self.side_stream():
+            self.matmul(d_weights[1], d_y.T, xs[1])
 
     def recur(self, layer: Recurrence) -> None:
         """Run a layer over its window."""

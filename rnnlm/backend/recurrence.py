@@ -25,7 +25,7 @@ class Cell:
 
     gates: int
     states: int
-    saved: int
+    saved: int  # at least as many as the gates
     # (gates from the input, gates from h, state) -> (new state, saved)
     forward: Callable[[Values, Values, Values], tuple[Values, Values]]
     # (saved, gradient of the new state) -> (gradient of the gates, of the old state other than through them)
@@ -56,7 +56,8 @@ class Recurrence(abc.ABC):
     state: list[Array]  # h, [B, P], and the others, [B, H]; updated in place
     output: Array  # [N, P]
     previous: Array  # [N, P], an operand: the h that each step multiplies
-    saved: Array | None  # [N, saved H], when there is a backward pass
+    # When there is a backward pass: [N, saved H] in all. The first array is `from_input`, once that is read.
+    saved: list[Array] | None
 
     @abc.abstractmethod
     def start_forward(self, backend: "Backend") -> Step:
@@ -65,6 +66,13 @@ class Recurrence(abc.ABC):
     @abc.abstractmethod
     def start_backward(self, backend: "Backend", d_output: Array, d_gates: list[Array]) -> Step:
         """The steps, taken from last to first, fill the gradient of each set of gates: operands [N, G H]."""
+
+    def new_gate_gradients(self, backend: "Backend") -> list[Array]:
+        """For `start_backward`. The first replace the saved gates where they can, which are then in cache."""
+        d_gates = [self.from_input] if self.from_input.dtype == backend.operand_type else []
+        while len(d_gates) < self.cell.gate_sets:
+            d_gates.append(backend.zeros(len(self.keep), self.from_input.shape[1], backend.operand_type))
+        return d_gates
 
     def finish_backward(self, backend: "Backend") -> None:  # noqa: B027
         """Record the gradients of any weights but `weight` and the biases, for the whole window at once."""
@@ -92,7 +100,7 @@ class Recurrence(abc.ABC):
 
     def saved_parts(self, step: int) -> list[Array]:
         rows = slice(step * self.sequences, (step + 1) * self.sequences)
-        return [] if self.saved is None else self.parts(self.saved[rows])
+        return [] if self.saved is None else self.parts(*(x[rows] for x in self.saved))
 
 
 class FusedRecurrence(Recurrence):
@@ -128,6 +136,11 @@ class FusedRecurrence(Recurrence):
                 backend.matmul(d_h, d_sets[t][-1], weight)
 
         return step
+
+
+def room_to_save(backend: "Backend", cell: Cell, from_input: Array) -> list[Array]:
+    more = from_input.shape[1] // cell.gates * (cell.saved - cell.gates)
+    return [from_input, backend.zeros(len(from_input), more)] if more else [from_input]
 
 
 def kept(keep: Value, x: Value) -> Value:

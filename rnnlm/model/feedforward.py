@@ -40,8 +40,9 @@ class Embedding(Layer):
 
     def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         name = f"{self.name}.weight"
-        output = context.backend.take(context.weights[name], context.words)
         dropping = context.phase is Phase.TRAIN and self.config.word_dropout > 0
+        weights = context.weights.operands if self.only_multiplied and not dropping else context.weights
+        output = context.backend.take(weights[name], context.words)
         if dropping:
             drop = dropper(context, self.name, self.config.word_dropout, context.words, 1)
             drop(output, output)

@@ -88,6 +88,14 @@ class Context:
             self.backend.linear_gradients(d_weight, d_bias, d_y, x, (adding, adding_bias))
         return d_weight
 
+    def gate_gradients(self, layer: str, d_gates: Array, x: Array, h: Array) -> Array:
+        """Of a layer whose gates are x @ weight_ih.T + h @ weight_hh.T + bias. Returns weight_hh's."""
+        *d_weights, d_bias = (
+            self.gradient(f"{layer}.{name}")[0] for name in ("weight_hh", "weight_ih", "bias")
+        )
+        self.backend.gate_gradients(d_weights, d_bias, d_gates, (h, x))
+        return d_weights[0]
+
     def add_gradient_rows(self, name: str, ids: Array, rows: Array) -> None:
         assert self.gradients is not None
         self.gradients.add_rows(name, ids, rows)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnlm.backend.formula import Value, same, sigmoid, tanh, where
+from rnnlm.backend.formula import Value, sigmoid, tanh, where
 from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array
-from rnnlm.backend.recurrence import Recurrence, Step, kept
+from rnnlm.backend.recurrence import Recurrence, Step, kept, room_to_save
 from rnnlm.model.cells import CELLS
 from rnnlm.model.dropout import dropper
 from rnnlm.model.layer import Backward, Context, Layer, Phase
@@ -47,7 +47,7 @@ class Mogrifier(Layer):
         backend.recur(steps)
 
         def backward(d_output: Array) -> list[Array]:
-            backend.recur_backward(steps, d_output, [context.zeros(4 * self.size, backend.operand_type)])
+            backend.recur_backward(steps, d_output, steps.new_gate_gradients(backend))
             return [steps.d_x]
 
         return steps.output, backward
@@ -109,6 +109,7 @@ class _Steps(Recurrence):
         self.context, self.name, sequences = context, name, context.shape.sequences
         states = {f"{name}.state{index}": backend.zeros(sequences, size) for index in range(2)}
         context.state |= states
+        gates = context.zeros(4 * size)
         super().__init__(
             cell=CELLS["lstm"],
             sequences=sequences,
@@ -116,11 +117,11 @@ class _Steps(Recurrence):
             transposed_weight=self._transposed(f"{name}.weight_hh"),
             biases=[context.weights[f"{name}.bias"]],
             keep=context.keep,
-            from_input=backend.zeros(sequences, 4 * size),  # here, one step's gates from both x and h
+            from_input=gates,  # here, from both x and h
             state=list(states.values()),
             output=layer.new_output(context),
             previous=context.zeros(size, backend.operand_type),
-            saved=None if context.gradients is None else context.zeros(6 * size),
+            saved=None if context.gradients is None else room_to_save(backend, CELLS["lstm"], gates),
         )
         self.mask = backend.array(np.ones((sequences, size)))
         if context.phase is Phase.TRAIN and layer.config.state_dropout:
@@ -140,7 +141,7 @@ class _Steps(Recurrence):
             self.latest[number % 2] = after
 
     def start_forward(self, backend: Backend) -> Step:
-        weight_ih, gates, (h, c) = self._transposed(f"{self.name}.weight_ih"), self.from_input, self.state
+        weight_ih, (h, c) = self._transposed(f"{self.name}.weight_ih"), self.state
         factors = [[*map(self._transposed, each.names[:2])] for each in self.rounds]
         logits = [backend.zeros(self.sequences, each.gate.shape[1]) for each in self.rounds]
         next_keep, next_h = self.by_next_step(backend, self.keep), self.by_next_step(backend, self.previous)
@@ -150,9 +151,10 @@ class _Steps(Recurrence):
         def step(t: int) -> None:
             for each, (down, up), logit in zip(self.rounds, factors, logits, strict=True):
                 read, low, gate, before, after = (self.at(array, t) for array in each[1:])
-                self._multiply_into_operand(low, read, down)
+                backend.matmul(low, read, down)
                 backend.matmul(logit, low, up)
                 backend.map(_gate, [after, gate], before, logit, self.context.weights[each.names[2]])
+            gates = self.at(self.from_input, t)
             backend.matmul(gates, self.at(self.latest[0], t), weight_ih)
             backend.matmul(gates, self.at(self.latest[1], t), self.transposed_weight, accumulate=True)
             outputs = [self.at(self.output, t), h, next_h[t], c, *self.saved_parts(t)]
@@ -187,15 +189,14 @@ class _Steps(Recurrence):
                     self.at(each.before, t),
                     self.at(each.gate, t),
                 )
-                self._multiply_into_operand(d_low, d_logit, up)
+                backend.matmul(d_low, d_logit, up)
                 backend.matmul(d_read, d_low, down, accumulate=True)
 
         return step
 
     def finish_backward(self, backend: Backend) -> None:
-        context, name = self.context, self.name
-        context.linear_gradients(f"{name}.weight_ih", f"{name}.bias", self.d_gates, self.latest[0])
-        context.linear_gradients(f"{name}.weight_hh", None, self.d_gates, self.latest[1])
+        context = self.context
+        context.gate_gradients(self.name, self.d_gates, *self.latest)
         for each, d_low, d_logit in zip(self.rounds, self.d_lows, self.d_logits, strict=True):
             down, up, bias = each.names
             context.linear_gradients(up, bias, d_logit, each.low)
@@ -208,10 +209,3 @@ class _Steps(Recurrence):
         if self.context.gradients is None:
             return self.context.transposed(name)
         return self.context.backend.pack(self.context.weights.operands[name].T)
-
-    def _multiply_into_operand(self, out: Array, a: Array, b: Any) -> None:
-        backend = self.context.backend
-        product = out if out.dtype == backend.real else backend.zeros(*out.shape)
-        backend.matmul(product, a, b)
-        if product is not out:
-            backend.map(same, out, product)

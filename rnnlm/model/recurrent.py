@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from rnnlm.backend.program import Array
-from rnnlm.backend.recurrence import FusedRecurrence, Recurrence
+from rnnlm.backend.recurrence import FusedRecurrence, Recurrence, room_to_save
 from rnnlm.config.schema import LayerConfig
 from rnnlm.errors import InputError
 from rnnlm.model.cells import CELLS
 from rnnlm.model.dropout import dropper
-from rnnlm.model.feedforward import project, sum_into_gradient
+from rnnlm.model.feedforward import project
 from rnnlm.model.layer import Backward, Context, Layer, Lexicon, Phase
 from rnnlm.model.parameters import ParameterSpec
 from rnnlm.model.projected_lstm import ProjectedLstm
@@ -60,15 +60,17 @@ class Recurrent(Layer):
             return ProjectedLstm(context, f"{self.name}.weight_hr", **buffers)
         return FusedRecurrence(**buffers)
 
-    def _project(self, context: Context, x: Array) -> tuple[Array, Backward]:
+    def _project(self, context: Context, x: Array) -> tuple[Array, Array]:
+        """The gates from the input, and the input as it was multiplied."""
         name, gates = f"{self.name}.weight_ih", self.cell.gates * self.units
         if (
             not (context.precompute_inputs and self.input_table)
             or len(self.lexicon) * gates > LARGEST_PROJECTED_TABLE
         ):
-            return project(context, name, x)
+            x = context.backend.operand(x)
+            return project(context, name, x)[0], x
         table = context.weights.projected_table(self.input_table, name)
-        return context.backend.take(table, context.words), lambda d_rows: []
+        return context.backend.take(table, context.words), x
 
     def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         backend, cell, name = context.backend, self.cell, f"{self.name}.weight_hh"
@@ -80,7 +82,7 @@ class Recurrent(Layer):
             drop = dropper(context, name, self.config.weight_dropout, rows, self.size)
             with backend.side_stream():
                 weight = drop(backend.zeros(gates, self.size, backend.operand_type), context.weights[name])
-        from_input, project_backward = self._project(context, inputs[0])
+        from_input, x = self._project(context, inputs[0])
         for index, state in enumerate(self.state_names):
             context.state[state] = backend.zeros(context.shape.sequences, self.units if index else self.size)
         weights_change = dropping or context.gradients is not None
@@ -96,21 +98,23 @@ class Recurrent(Layer):
             state=[context.state[state] for state in self.state_names],
             output=self.new_output(context),
             previous=context.zeros(self.size, backend.operand_type),
-            saved=None if context.gradients is None else context.zeros(cell.saved * self.units),
+            saved=None if context.gradients is None else room_to_save(backend, cell, from_input),
         )
         backend.recur(recurrence)
 
         def backward(d_output: Array) -> list[Array]:
-            d_gates = [context.zeros(gates, backend.operand_type) for _ in self.bias_names]
+            d_gates = recurrence.new_gate_gradients(backend)
             backend.recur_backward(recurrence, d_output, d_gates)
-            d_inputs = project_backward(d_gates[0])
-            (d_weight, _), (d_bias, _) = context.gradient(name), context.gradient(self.bias_names[-1])
-            backend.linear_gradients(d_weight, d_bias, d_gates[-1], recurrence.previous, (False, False))
+            d_x, weight_ih, h = context.zeros(x.shape[1]), f"{self.name}.weight_ih", recurrence.previous
+            backend.matmul(d_x, d_gates[0], context.weights.operands[weight_ih])
+            if cell.separate:
+                context.linear_gradients(weight_ih, self.bias_names[0], d_gates[0], x)
+                d_weight = context.linear_gradients(name, self.bias_names[1], d_gates[1], h)
+            else:
+                d_weight = context.gate_gradients(self.name, d_gates[0], x, h)
             if dropping:
                 with backend.side_stream():
                     drop(d_weight, d_weight)
-            if cell.separate:
-                sum_into_gradient(context, self.bias_names[0], d_gates[0])
-            return d_inputs
+            return [d_x]
 
         return recurrence.output, backward

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -234,7 +235,8 @@ class Optimizer:
             for kind in ("vector", "matrix"):
                 if len(gradient := self.gradients.span(kind)):
                     decays = kind == "matrix" or self.rule.decays_vectors
-                    move(gradient, [arena.span(kind) for arena in state + self._rounded], decay * decays)
+                    with backend.side_stream() if kind == "vector" else nullcontext():
+                        move(gradient, [arena.span(kind) for arena in state + self._rounded], decay * decays)
 
     def prepare(self, rows: Mapping[str, np.ndarray], lrate: float, average_share: float = 0.0) -> None:
         """For a step on these rows of each table. The average spans about `average_share` of its steps."""

@@ -88,7 +88,9 @@ class SparseGradients(Gradients):
     def add_rows(self, name: str, ids: Array, rows: Array) -> None:
         if name not in self.tables:
             return super().add_rows(name, ids, rows)
-        positions = self.backend.take(self._begin(self.tables[name]), ids)
+        position_of = self._begin(self.tables[name])
+        with self.backend.side_stream():
+            positions = self.backend.take(position_of, ids)
         self.backend.scatter(self.tables[name].gradient, positions, rows, accumulate=True)
 
     def finish(self) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rnnlm.backend.plain import Backend
 from rnnlm.files import cache_directory
 
 HERE = Path(__file__).parent
@@ -82,14 +83,17 @@ class EmulatedDriver:
 
     def multiply(self, gemm, workspace):
         def operand(factor, rows, columns):
-            if not gemm.bfloat16:
+            if not factor.bfloat16:
                 return _matrix(factor, rows, columns, np.float32)
             return (_matrix(factor, rows, columns, np.uint16).astype(np.uint32) << 16).view(np.float32)
 
-        out = _matrix(gemm.out, gemm.rows, gemm.columns, np.float32)
         with np.errstate(invalid="ignore"):
             product = operand(gemm.a, gemm.rows, gemm.depth) @ operand(gemm.b, gemm.depth, gemm.columns)
-        out[...] = out + product if gemm.accumulate else product
+        if gemm.accumulate:
+            product += operand(gemm.out, *product.shape)
+        if gemm.out.bfloat16:
+            product = (Backend("bfloat16")._rounded(product).view(np.uint32) >> 16).astype(np.uint16)
+        _matrix(gemm.out, *product.shape, product.dtype)[...] = product
 
     def capture(self, launches, waits):
         """Replays in a random order that the graph's edges allow, so that a missing edge shows."""

@@ -150,7 +150,22 @@ class CpuBackend(Backend):
             self.map(zero, d_bias)
         self._multiply(d_weight, d_y.T, x, accumulate[0], a_sums=d_bias)
 
-    def _multiply(self, out: Array, a: Array, b: Any, accumulate: bool, a_sums: Array = None) -> None:
+    def gate_gradients(
+        self, d_weights: Sequence[Array], d_bias: Array, d_y: Array, xs: Sequence[Array]
+    ) -> None:
+        self.map(zero, d_bias)
+        self._multiply(d_weights[0], d_y.T, xs[0], False, d_bias, second=(d_weights[1], xs[1]))
+
+    def _multiply(
+        self,
+        out: Array,
+        a: Array,
+        b: Any,
+        accumulate: bool,
+        a_sums: Array = None,
+        second: tuple[Array, Array] | None = None,
+    ) -> None:
+        """`second` is another output, and its B."""
         transposed, panels = (b.transposed, b.panels) if isinstance(b, Packed) else (b.T, None)
         (height, width), threads = out.shape, self._threads_for(_product_work(len(out), transposed))
 
@@ -161,6 +176,9 @@ class CpuBackend(Backend):
 
         grids = [down for down in range(1, threads + 1) if threads % down == 0]
         threads_down = threads if self._by_sequences else min(grids, key=cost)
+        if second and threads_down < threads:
+            self._multiply(second[0], a, second[1], accumulate)
+            second = None
         if panels is None and threads_down > 1 and not self._by_sequences:
             panels = self._pack_together(b)
         work = Work.of(
@@ -171,6 +189,8 @@ class CpuBackend(Backend):
             b=transposed,
             panels=panels,
             a_sums=a_sums,
+            second_c=second and second[0],
+            second_panels=second and self.pack(second[1]).panels,
             scratch=self._scratch,
             accumulate=accumulate,
             threads_down=threads_down,

@@ -43,6 +43,8 @@ def multiply(
     b: Matrix,
     panels: Matrix,
     a_sums: Matrix,
+    second_c: Matrix,
+    second_panels: Matrix,
     scratch: Matrix,
     accumulate: int,
     threads_down: int,
@@ -50,7 +52,7 @@ def multiply(
 ) -> None:
     """`panels` is B as `pack_panels` left it, if it has been. `a_sums`, if given, gains A's row sums.
 
-    The threads form a grid over C, `threads_down` high.
+    The threads form a grid over C, `threads_down` high. A second product, if given, shares the packing of A.
     """
     workspace, per_word = at(scratch, thread, 0), number_format.PER_WORD
     by_rows = a.column_stride == 4
@@ -94,15 +96,21 @@ def multiply(
                 if next_row >= own_a.rows:
                     next_row, next_depth = 0, depth + depth_step
                 upcoming = part(own_a, next_row, next_row + row_step, next_depth, next_depth + depth_step)
-                _multiply_block(
-                    part(own_c, row, row + row_step, 0, own_c.columns),
-                    packed_a,
-                    packed_b,
-                    min(word_step, words - word),
-                    word > 0 or accumulate != 0,
-                    cursor_over(upcoming),
-                    number_format,
-                )
+                c_block, b_words = part(own_c, row, row + row_step, 0, own_c.columns), packed_b
+                for second in range(2 if second_c.address != 0 and column == 0 else 1):
+                    if second:
+                        start = first_row + row
+                        c_block = part(second_c, start, start + c_block.rows, 0, second_c.columns)
+                        b_words = _packed_block(second_panels, column, word, word_step, number_format)
+                    _multiply_block(
+                        c_block,
+                        packed_a,
+                        b_words,
+                        min(word_step, words - word),
+                        word > 0 or accumulate != 0,
+                        cursor_over(upcoming),
+                        number_format,
+                    )
 
 
 @helper

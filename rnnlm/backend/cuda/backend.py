@@ -16,7 +16,7 @@ from rnnlm.backend.cuda.persistent import Persistent
 from rnnlm.backend.cuda.plans import Plan, plans, shortlist
 from rnnlm.backend.cuda.program import GraphProgram, TimedProgram, Work
 from rnnlm.backend.cuda.source import BFLOAT16, Constants
-from rnnlm.backend.formula import Formula
+from rnnlm.backend.formula import Formula, same
 from rnnlm.backend.plain import Backend, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
 from rnnlm.backend.recurrence import FusedRecurrence, Recurrence
@@ -33,6 +33,7 @@ class CudaBackend(Backend):
     logits_per_chunk = 2**27
     asynchronous = True
     wide_from = 2**15  # elements; smaller arrays gain more from many threads than from wide accesses
+    rows_for_a_block = 256  # the fewest, of a sum down columns
 
     def __init__(self, driver: Driver, precision: str = "auto", profile: bool = False) -> None:
         tensor_cores = driver.capability >= 80
@@ -125,19 +126,24 @@ class CudaBackend(Backend):
         if axis == 0:
             threads, across = 512, 8
             blocks = ceil_div(columns, across * width)
+            # A tall and narrow matrix would keep only a few blocks busy, so they share its rows too.
+            if (shares := min(rows // self.rows_for_a_block, self.driver.multiprocessors // blocks)) > 3:
+                parts = self.zeros(shares, columns)
+                self._sum(formula, parts, inputs, (threads, width, axis, across, False), blocks * shares)
+                return self.sum(same, 0, out, parts, accumulate=accumulate)
         else:
             threads, across = 256, 256 if columns > 1024 or rows == 1 else 32
             blocks = ceil_div(rows * across, threads)
-        constants: Constants = {
-            "THREADS": threads,
-            "WIDTH": width,
-            "AXIS": axis,
-            "ACROSS": across,
-            "ACCUMULATE": accumulate,
-        }
-        self._elementwise(
-            f"sum {formula.__name__}", formula, [out], inputs, constants, blocks, (rows, columns)
+        self._sum(formula, out, inputs, (threads, width, axis, across, accumulate), blocks)
+
+    def _sum(
+        self, formula: Formula, out: Array, inputs: Sequence[Array], layout: Sequence[int], blocks: int
+    ) -> None:
+        constants: Constants = dict(
+            zip(("THREADS", "WIDTH", "AXIS", "ACROSS", "ACCUMULATE"), layout, strict=True)
         )
+        numbers = *np.broadcast_shapes(*(x.shape for x in inputs)), len(out)
+        self._elementwise(f"sum {formula.__name__}", formula, [out], inputs, constants, blocks, numbers)
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
         assert a.dtype == b.dtype == self.operand_type
@@ -151,10 +157,8 @@ class CudaBackend(Backend):
             pitch = stored.strides[0] // stored.itemsize
             assert pitch == self.pitch(stored.shape[1])
             sizes[axes[not transposed]] = min(pitch, round_up(stored.shape[1], 8))
-            factors.append(Factor(self.driver.address(array), pitch, transposed))
-        gemm = Gemm(
-            factors[0], factors[1], factors[2], **sizes, bfloat16=a.dtype == BFLOAT16, accumulate=accumulate
-        )
+            factors.append(Factor(self.driver.address(array), pitch, transposed, array.dtype == BFLOAT16))
+        gemm = Gemm(factors[0], factors[1], factors[2], **sizes, accumulate=accumulate)
         workspace = self._workspaces[self._context.branch > 0]
         self.launch(
             "matmul", Work(functools.partial(self.driver.multiply, gemm, workspace), [out, workspace], [a, b])
@@ -268,7 +272,7 @@ class CudaBackend(Backend):
         inputs: Sequence[Array],
         constants: Constants,
         blocks: int,
-        shape: tuple[int, int],
+        numbers: Sequence[int],
     ) -> None:
         arrays, indexed, selection = unwrap_rows([*outputs, *inputs])
         integers, count = tuple(x.dtype == np.uint32 for x in arrays), len(outputs)
@@ -280,7 +284,7 @@ class CudaBackend(Backend):
         }
         text = source.formula_source(formula, integers[count:], integers[:count])
         reads = arrays[count:] + selection
-        self.start(name, "elementwise.cu", constants, blocks, arrays[:count], reads, shape, text)
+        self.start(name, "elementwise.cu", constants, blocks, arrays[:count], reads, numbers, text)
 
     def start(
         self,

@@ -19,6 +19,7 @@ class Factor:
     address: int
     pitch: int
     transposed: bool
+    bfloat16: bool
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,6 @@ class Gemm:
     rows: int
     columns: int
     depth: int
-    bfloat16: bool
     accumulate: bool
 
 
@@ -52,7 +52,7 @@ class Cublas:
         self._call(
             "cublasSetWorkspace_v2", self._handle, pointer(workspace), ctypes.c_size_t(workspace_bytes)
         )
-        kind = _BFLOAT16 if gemm.bfloat16 else _FLOAT32
+        kind, out_kind = (_BFLOAT16 if x.bfloat16 else _FLOAT32 for x in (gemm.a, gemm.out))
         # cuBLAS stores by columns, so it is asked for the transpose: b.T @ a.T.
         self._call(
             "cublasGemmEx",
@@ -61,8 +61,8 @@ class Cublas:
             ctypes.byref(ctypes.c_float(1)),
             *(pointer(gemm.b.address), kind, gemm.b.pitch, pointer(gemm.a.address), kind, gemm.a.pitch),
             ctypes.byref(ctypes.c_float(gemm.accumulate)),
-            *(pointer(gemm.out.address), _FLOAT32, gemm.out.pitch),
-            _COMPUTE_FLOAT32 if gemm.bfloat16 else _COMPUTE_FLOAT32_PEDANTIC,
+            *(pointer(gemm.out.address), out_kind, gemm.out.pitch),
+            _COMPUTE_FLOAT32 if gemm.a.bfloat16 else _COMPUTE_FLOAT32_PEDANTIC,
             _DEFAULT_ALGORITHM,
         )
 

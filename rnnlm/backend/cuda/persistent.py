@@ -33,8 +33,9 @@ class Persistent:
         cell = layer.cell
         integers = (True, True) + (False,) * ((2 + cell.gate_sets) * cell.gates + cell.states)
         formula = source.formula_source(recurrence.forward_formula(cell, layer.saved is not None), integers)
-        matrices = [layer.previous, layer.weight, layer.keep, layer.saved, layer.output, layer.from_input]
-        writes = [layer.previous, layer.saved, layer.output, *layer.state]
+        saved = layer.saved or [None]
+        matrices = [layer.previous, layer.weight, layer.keep, layer.from_input, saved[-1], layer.output]
+        writes = [layer.previous, *saved, layer.output, *layer.state]
         return cls(backend, layer, False, formula, matrices + layer.biases + layer.state, writes)
 
     @classmethod
@@ -43,7 +44,9 @@ class Persistent:
     ) -> "Persistent":
         integers = (True,) + (False,) * (2 + layer.cell.states + layer.cell.saved)
         formula = source.formula_source(recurrence.backward_formula(layer.cell), integers)
-        matrices = [d_gates[-1], layer.weight, layer.keep, layer.saved, d_output, d_gates[0]]
+        assert layer.saved
+        matrices = [d_gates[-1], layer.weight, layer.keep, layer.from_input, layer.saved[-1], d_output]
+        matrices.append(d_gates[0])
         return cls(backend, layer, True, formula, matrices, d_gates)
 
     @property

@@ -51,17 +51,19 @@ KERNEL NAME(const Arguments args) {
 
 #else
 
-// A block is ACROSS threads wide, and takes whole columns (axis 0) or whole rows (axis 1).
+// A block is ACROSS threads wide, and takes whole rows (axis 1), or else a share of some columns' rows (axis 0).
+// The third number counts those shares, each of which has a row of the output.
 KERNEL NAME(const Arguments args) {
   constexpr int DOWN = THREADS / ACROSS;
   const int rows = row_count(args), columns = args.numbers[1];
   const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
-  const int first_row = AXIS == 0 ? down : blockIdx.x * DOWN + down;
-  const int first_column = (AXIS == 0 ? blockIdx.x * ACROSS + across : across) * WIDTH;
+  const int shares = AXIS == 0 ? args.numbers[2] : 1, share = blockIdx.x % shares;
+  const int first_row = (AXIS == 0 ? share : blockIdx.x) * DOWN + down;
+  const int first_column = (AXIS == 0 ? blockIdx.x / shares * ACROSS + across : across) * WIDTH;
   Group<float, WIDTH> totals = {};
   if (first_row < rows && first_column < columns) {
 #pragma unroll 4
-    for (int at = AXIS == 0 ? first_row : first_column; at < (AXIS == 0 ? rows : columns); at += AXIS == 0 ? DOWN : ACROSS * WIDTH) {
+    for (int at = AXIS == 0 ? first_row : first_column; at < (AXIS == 0 ? rows : columns); at += AXIS == 0 ? shares * DOWN : ACROSS * WIDTH) {
       const int column = AXIS == 0 ? first_column : at;
       Group<float, WIDTH> terms;
       evaluate(args, AXIS == 0 ? at : first_row, column, &terms);
@@ -73,7 +75,7 @@ KERNEL NAME(const Arguments args) {
   for (int i = 0; i < (AXIS == 0 ? WIDTH : 1); ++i) {
     const float total = AXIS == 0 ? combine<ACROSS, THREADS>(totals.at[i]) : combine<1, ACROSS>(totals.at[i]);
     if (AXIS == 0 ? down == 0 && first_column + i < columns : across == 0 && first_row < rows) {
-      float& out = AXIS == 0 ? args.matrices[0].row<float>(0)[first_column + i] : *args.matrices[0].row<float>(first_row);
+      float& out = AXIS == 0 ? args.matrices[0].row<float>(share)[first_column + i] : *args.matrices[0].row<float>(first_row);
       out = ACCUMULATE ? out + total : total;
     }
   }

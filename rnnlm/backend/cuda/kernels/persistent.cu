@@ -19,11 +19,15 @@ constexpr int SUM_PITCH = ROW_TILES * 16 + 4;  // keeps a warp's stores in diffe
 constexpr int SUMS = WARPS * 8 * SUM_PITCH;
 constexpr int CELL_THREADS = (8 * UNITS + 31) / 32 * 32;
 
-enum { EXCHANGE, WEIGHT, KEEP, SAVED_VALUES, OUTPUT, GATE_VALUES, BIASES, STATE = BIASES + GATE_SETS };
+enum { EXCHANGE, WEIGHT, KEEP, GATE_VALUES, MORE_SAVED, OUTPUT, BIASES, STATE = BIASES + GATE_SETS, D_INPUT_GATES = BIASES };
 
 // A 32-bit offset takes half the registers of a pointer, and the weights need them all.
 template <typename T = float>
 DEVICE T& at(const Matrix& m, int row, int column = 0) { return ((T*)m.data)[unsigned(row * int(m.pitch) + column)]; }
+
+DEVICE float& saved(const Matrix* m, int row, int unit, int index) {
+  return (&at(m[index < GATES ? GATE_VALUES : MORE_SAVED], row, unit))[(index < GATES ? index : index - GATES) * SIZE];
+}
 
 // One warp's share of the product. Within a chunk of 32, a thread takes 8 neighbours of both factors:
 // not the order that the instruction names, but the same for both, and one wide load.
@@ -148,7 +152,7 @@ struct Unit {
     if (step + 1 < steps) x[KEEP_NEXT] = at(m[KEEP], row + sequences);
     x[D_OUTPUT] = at(m[OUTPUT], row, unit);
 #pragma unroll
-    for (int i = 0; i < SAVED; ++i) x[KEPT + i] = (&at(m[SAVED_VALUES], row, unit))[i * SIZE];
+    for (int i = 0; i < SAVED; ++i) x[KEPT + i] = saved(m, row, unit, i);
   }
 
   DEVICE void advance(int round) {
@@ -159,7 +163,7 @@ struct Unit {
     for (int gate = 0; gate < GATES; ++gate)
       store_fresh(&at<bfloat>(m[EXCHANGE], row, unit) + gate * SIZE, narrow(y[STATES + (GATE_SETS - 1) * GATES + gate]));
 #pragma unroll
-    for (int gate = 0; gate < (GATE_SETS - 1) * GATES; ++gate) at<bfloat>(m[GATE_VALUES], row, gate * SIZE + unit) = narrow(y[STATES + gate]);
+    for (int gate = 0; gate < (GATE_SETS - 1) * GATES; ++gate) at<bfloat>(m[D_INPUT_GATES], row, gate * SIZE + unit) = narrow(y[STATES + gate]);
 #pragma unroll
     for (int i = 0; i < STATES; ++i) x[D_STATE + i] = y[i];
     if (step) fetch(step - 1);
@@ -192,7 +196,7 @@ struct Unit {
     x[KEEP_NOW] = x[KEEP_NEXT];
     if (step + 1 < steps) x[KEEP_NEXT] = at(m[KEEP], row + sequences);
 #pragma unroll
-    for (int gate = 0; gate < GATES; ++gate) x[FROM_INPUT + gate] = (&at(m[GATE_VALUES], row, unit))[gate * SIZE];
+    for (int gate = 0; gate < GATES; ++gate) x[FROM_INPUT + gate] = saved(m, row, unit, gate);
   }
 
   DEVICE void advance(int step) {
@@ -203,7 +207,7 @@ struct Unit {
     if (ROUNDED) at<bfloat>(m[OUTPUT], row, unit) = narrow(y[0]);
     else at(m[OUTPUT], row, unit) = y[0];
 #pragma unroll
-    for (int i = 0; i < SAVED; ++i) (&at(m[SAVED_VALUES], row, unit))[i * SIZE] = y[2 + STATES + i];
+    for (int i = 0; i < SAVED; ++i) saved(m, row, unit, i) = y[2 + STATES + i];
 #pragma unroll
     for (int i = 0; i < STATES; ++i) x[CARRIED + i] = y[2 + i];
     if (step + 1 < steps) fetch(step + 1);
