@@ -89,7 +89,7 @@ def test_a_long_stream_scores_as_one_sequence_would(tmp_path, monkeypatch, caplo
 @pytest.mark.parametrize("kind", ["lstm", "sampled-tied", "sigmoid"])
 def test_sentences_score_as_each_would_alone(tmp_path, monkeypatch, kind, fewest_words):
     monkeypatch.setattr(prefixes, "FEWEST_WORDS", fewest_words)
-    monkeypatch.setattr(static, "BATCH_TOKENS", 64)
+    monkeypatch.setattr(static, "BATCH_TOKENS", 256)
     monkeypatch.setattr(scoring, "PASSAGE_TOKENS", 500)
     model, random = rnnlm.load(save_tiny_model(tmp_path, kind), device="cpu"), np.random.default_rng(0)
     lines = [" ".join(random.choice(["a", "b", "zebra"], random.integers(1, 12))) for _ in range(150)]

@@ -114,3 +114,11 @@ def test_drawing_a_class_first_gives_the_same_words(open_tuned):
     model = rnnlm.Model(tiny_model("tanh"), open_tuned("float32"))
     from_whole_distribution = model.sample(3, seed=0, max_length=9, temperature=1 + 1e-12)
     assert model.sample(3, seed=0, max_length=9) == from_whole_distribution
+
+
+def test_drawing_a_softmax_first_follows_the_mixture(open_tuned):
+    model, count = rnnlm.Model(tiny_model("qrnn-mixture"), open_tuned("float32")), 600
+    drawn = Counter(text or "</s>" for text in model.sample(count, seed=0, max_length=1))
+    chances = np.exp(model.start()[0][0])
+    for word, chance in zip(model.vocabulary.names, chances, strict=True):
+        assert abs(drawn[word] - count * chance) <= 4 * (count * chance) ** 0.5 + 1, word

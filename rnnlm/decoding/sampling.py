@@ -122,17 +122,17 @@ def draw_texts(
 
 
 def _draw_next(pool: StatePool, sampler: Sampler, drafts: list[_Draft]) -> None:
-    reserved, stages = pool.vocabulary.reserved, pool.output.class_stages
+    reserved, stages = pool.vocabulary.reserved, pool.output.stages
     # Reshaping the distribution, or leaving words out of it, needs all of it.
     if not sampler.is_plain or len(reserved):
         stages = None
     sources, units = [draft.slot.number for draft in drafts], [draft.last for draft in drafts]
-    slots, logprobs = pool.step(stages.classes if stages else pool.output.distribution, sources, units)
+    slots, logprobs = pool.step(stages.parts if stages else pool.output.distribution, sources, units)
     points = [draft.random.random() for draft in drafts]
     if stages:
-        classes, points = map(list, zip(*map(_locate, np.exp(logprobs), points), strict=True))
-        firsts = stages.starts[classes].tolist()
-        logprobs = [logits - logits.max() for logits in pool.ask(stages.words, slots, firsts)]
+        parts, points = map(list, zip(*map(_locate, np.exp(logprobs), points), strict=True))
+        firsts = stages.first_words[parts].tolist()
+        logprobs = [logits - logits.max() for logits in pool.ask(stages.words, slots, parts)]
     else:
         firsts = [0] * len(drafts)
         if len(reserved):

@@ -19,11 +19,15 @@ from rnnlm.evaluation.perplexity import Passage, is_stream
 from rnnlm.evaluation.prefixes import PrefixEvaluator, repays_sharing
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
+from rnnlm.model.outputs.classes import ClassOutput
 from rnnlm.model.parameters import Weights
 
 logger = logging.getLogger("rnnlm")
 
-BATCH_TOKENS = 1024
+BATCH_TOKENS = 4096
+# A CPU's cache holds a quarter of that. But a class output gains more from using each weight more often, and
+# a GPU from being waited for less often, as long as a sequence has no more steps than these.
+SMALL_BATCH_SHARE, MOST_STEPS = 4, 256
 MOST_SEQUENCES = 64
 # Trained models take some hundreds of steps to forget how they started.
 SHORTEST_JOINED_SEQUENCE = 8192
@@ -109,7 +113,10 @@ class StaticScorer:
         return joined
 
     def _evaluator(self, length: int, sequences: int) -> Evaluator:
-        shape = Shape(min(BATCH_TOKENS // sequences, length), sequences)
+        steps = ceil_div(BATCH_TOKENS // sequences, SMALL_BATCH_SHARE)
+        if self.weights.backend.asynchronous or isinstance(self.graph.output, ClassOutput):
+            steps = max(steps, min(BATCH_TOKENS // sequences, MOST_STEPS))
+        shape = Shape(min(steps, length), sequences)
         if shape not in self._evaluators:
             sharing = not self._is_stream and repays_sharing(self.graph, self.weights)
             kind = PrefixEvaluator if sharing else Evaluator

@@ -6,7 +6,7 @@ counted positions, divided by the batch's size.
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,12 +29,12 @@ def _loss_weights(context: Context) -> Array:
     return weights
 
 
-class ClassStages(NamedTuple):
-    """Both functions record, as `Output.distribution` does."""
+class Stages(NamedTuple):
+    """Drawing a part, and then a word from its softmax. Both functions record, as `distribution` does."""
 
-    starts: np.ndarray  # each class's first word
-    classes: Callable[[Context, Array], Callable[[], np.ndarray]]  # ln P of each class, [N, classes]
-    words: Callable[[Context, Array], Callable[[], list[np.ndarray]]]  # the logits in each target's class
+    first_words: np.ndarray  # of each part
+    parts: Callable[[Context, Array], Callable[[], np.ndarray]]  # ln P of each, [N, parts]
+    words: Callable[[Context, Array], Callable[[], Any]]  # each row's logits, in the part that is its target
 
 
 class Output(Layer, abc.ABC):
@@ -58,8 +58,8 @@ class Output(Layer, abc.ABC):
         """Record what the whole distribution needs. The result reads ln P, [N, V], after a run."""
 
     @property
-    def class_stages(self) -> ClassStages | None:
-        """How to draw a class and then a word within it, if P(word) is the product of those two."""
+    def stages(self) -> Stages | None:
+        """A way to draw a word that costs less than the whole distribution, if there is one."""
         return None
 
     def fields(self, phase: Phase, real: type) -> Fields:

@@ -9,7 +9,7 @@ from rnnlm.backend.program import Array
 from rnnlm.config.schema import LayerConfig
 from rnnlm.errors import InputError
 from rnnlm.model.layer import Context, Lexicon
-from rnnlm.model.outputs.base import ClassStages
+from rnnlm.model.outputs.base import Stages
 from rnnlm.model.outputs.softmax import WordLogits, all_logprobs, softmax_loss
 from rnnlm.model.parameters import ParameterSpec
 from rnnlm.reader import Batch
@@ -25,6 +25,7 @@ class ClassOutput(WordLogits):
         if lexicon.class_starts is None:
             raise InputError(f"layer '{self.name}' needs a vocabulary with word classes")
         self.starts = lexicon.class_starts
+        self.ranges = np.stack([self.starts[:-1], self.starts[1:]], axis=1)
         self.class_of = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
         self.class_names = f"{self.name}.class_weight", f"{self.name}.class_bias"
 
@@ -47,7 +48,7 @@ class ClassOutput(WordLogits):
 
     def predict(self, context: Context, x: Array, loss_weights: Array | None) -> Array:
         backend = context.backend
-        class_ranges = backend.array(np.stack([self.starts[:-1], self.starts[1:]], axis=1), np.uint32)
+        class_ranges = backend.array(self.ranges, np.uint32)
         classes = backend.take(backend.array(self.class_of[:, None], np.uint32), context.targets)
         class_logprob, word_logprob = context.zeros(1), context.zeros(1)
         d_x = softmax_loss(context, x, self.class_names, classes, class_logprob, loss_weights)
@@ -77,16 +78,15 @@ class ClassOutput(WordLogits):
         return read
 
     @property
-    def class_stages(self) -> ClassStages:
-        return ClassStages(self.starts, self._class_distribution, self._logits_within_class)
+    def stages(self) -> Stages:
+        return Stages(self.starts, self._class_distribution, self._logits_within_class)
 
     def _class_distribution(self, context: Context, x: Array) -> Callable[[], np.ndarray]:
         return all_logprobs(context, x, self.class_names)
 
     def _logits_within_class(self, context: Context, x: Array) -> Callable[[], list[np.ndarray]]:
         backend, logits = context.backend, context.zeros(self.size)
-        by_word = np.stack([self.starts[self.class_of], self.starts[self.class_of + 1]], axis=1)
-        class_range = backend.take(backend.array(by_word, np.uint32), context.targets)
+        class_range = backend.take(backend.array(self.ranges, np.uint32), context.targets)
         backend.grouped_logits(logits, x, context.weights.operands[self.names[0]], class_range)
         bias = backend.download(context.weights[self.names[1]])[0]
         return lambda: [

@@ -17,6 +17,7 @@ from rnnlm.backend.program import Array
 from rnnlm.model.dropout import dropper
 from rnnlm.model.feedforward import project
 from rnnlm.model.layer import Context, Phase
+from rnnlm.model.outputs.base import Stages
 from rnnlm.model.outputs.softmax import WordLogits, all_logprobs, softmax_buffers, softmax_loss
 from rnnlm.model.parameters import ParameterSpec
 
@@ -113,18 +114,35 @@ class MixtureOutput(WordLogits):
         return d_x
 
     def distribution(self, context: Context, x: Array) -> Callable[[], np.ndarray]:
-        backend = context.backend
-        log_prior = _log_softmax(backend, project(context, self.mixture_names[0], x)[0])
+        read_prior = self._prior(context, x)
         read_each = all_logprobs(self._widened(context), self._latent(context, x)[0], self.names)
 
         def read() -> np.ndarray:
-            joint = read_each().reshape(*log_prior.shape, -1)
-            joint += backend.download(log_prior)[:, :, None]
+            joint = read_each().reshape(len(x), self.config.mixtures, -1)
+            joint += read_prior()[:, :, None]
             top = joint.max(axis=1)
             joint -= top[:, None]
             return top + np.log(np.exp(joint, out=joint).sum(axis=1))
 
         return read
+
+    @property
+    def stages(self) -> Stages:
+        return Stages(np.zeros(self.config.mixtures, int), self._prior, self._one_softmax)
+
+    def _prior(self, context: Context, x: Array) -> Callable[[], np.ndarray]:
+        log_prior = _log_softmax(context.backend, project(context, self.mixture_names[0], x)[0])
+        return lambda: context.backend.download(log_prior)
+
+    def _one_softmax(self, context: Context, x: Array) -> Callable[[], np.ndarray]:
+        backend, rows, logits = context.backend, context.zeros(1, np.uint32), context.zeros(self.size)
+        firsts = backend.array(np.arange(len(x))[:, None] * self.config.mixtures, np.uint32)
+        backend.map(add, rows, firsts, context.targets)
+        backend.matmul(
+            logits, backend.take(self._latent(context, x)[0], rows), context.transposed(self.names[0])
+        )
+        backend.map(add, logits, logits, context.weights[self.names[1]])
+        return lambda: backend.download(logits)
 
     def _widened(self, context: Context) -> Context:
         """The same window with a row for each softmax of each token."""

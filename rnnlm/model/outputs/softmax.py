@@ -15,6 +15,8 @@ from rnnlm.model.layer import Context, Lexicon
 from rnnlm.model.outputs.base import Output
 from rnnlm.model.parameters import ParameterSpec
 
+DIAGONAL_BLOCK = 64
+
 
 def softmax_buffers(context: Context, rows: int, columns: int, learning: bool) -> tuple[Array, Array | None]:
     """Room for logits, and for their gradient, which replaces them where the types allow."""
@@ -138,9 +140,11 @@ def target_logits(context: Context, x: Array, names: tuple[str, str]) -> Array:
     rows = backend.take(context.weights.operands[names[0]], context.targets)
     logits = backend.take(context.weights[names[1]].T, context.targets)
     factors = x, rows
-    if backend.precision not in ("float32", "float64"):
-        # Only a product rounds its operands, so take the diagonal of one.
-        factors = context.zeros(count), backend.array(np.eye(count))
-        backend.matmul(factors[0], x, rows.T)
+    if backend.precision not in ("float32", "float64") and rows.dtype == backend.real:
+        # Only a product rounds its operands, so take the diagonals of some.
+        side = min(count, DIAGONAL_BLOCK)
+        factors = context.zeros(side), backend.array(np.eye(side)[np.arange(count) % side])
+        for block in (slice(first, first + side) for first in range(0, count, side)):
+            backend.matmul(factors[0][block, : len(x[block])], x[block], rows[block].T)
     backend.sum(multiply, 1, logits, *factors, accumulate=True)
     return logits
