@@ -1,4 +1,4 @@
-"""Seconds that each feature takes, from the command line and from Python, on a small input and a large one.
+"""The speed of each feature, from the command line and from Python, on a small input and a large one.
 
     python benchmarks/features.py data/ptb/ptb.train.txt
 
@@ -10,14 +10,14 @@ import argparse
 import itertools
 import math
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from table import HEADER, Row, run_command
 
 import rnnlm
 from rnnlm.config import DataConfig
@@ -33,6 +33,7 @@ valid = "small.txt"
 [model]
 embedding = 141
 hidden = 237
+output = "softmax"
 [train]
 epochs = 1
 """
@@ -64,13 +65,6 @@ def seconds(call: Callable[[], object]) -> float:
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
-
-
-def command_seconds(words: list[str], **environment: str) -> float:
-    command = [sys.executable, "-m", "rnnlm", *words]
-    return seconds(
-        lambda: subprocess.run(command, env=os.environ | environment, check=True, capture_output=True)
-    )
 
 
 def count_tokens(lines: list[str]) -> int:
@@ -166,7 +160,8 @@ def main() -> None:
     parser.add_argument("--only", default="", help="time the jobs whose names hold this")
     args = parser.parse_args()
     everything = args.text.read_text().splitlines()
-    figures: dict[str, list[str]] = {}
+    notes: dict[str, str] = {}
+    print(HEADER)
     runs = itertools.count()
     with tempfile.TemporaryDirectory() as directory:
         os.chdir(directory)
@@ -185,20 +180,19 @@ def main() -> None:
                     continue
                 if size == "small":
                     job.call()
-                command, call = command_seconds(job.command), seconds(job.call)
-                row = figures.setdefault(job.name, [])
-                row += [f"{command:.2f}", f"{call:.2f}"] + [f"{job.tokens / call:,.0f}"] * (size == "large")
-                print(job.name, *row, file=sys.stderr)
+                command, call = run_command(*job.command)[0], seconds(job.call)
+                if size == "small":
+                    notes[job.name] = f"{count} lines: command {command:.2f} s, Python {call:.2f} s"
+                else:
+                    speeds = job.tokens / call, job.tokens / command
+                    print(Row(f"{job.name}, start to end", "", *speeds, notes=notes[job.name]), flush=True)
 
-        print("| job | small, command | Python | large, command | Python | its tokens a second |")
-        print(
-            "|---" * 6 + "|", *(f"| {name} | {' | '.join(row)} |" for name, row in figures.items()), sep="\n"
-        )
         Path("line.txt").write_text(everything[0])
-        line = ["eval", "--model", "softmax", "--device", "cpu", "line.txt"]
-        cached, uncached = command_seconds(line), command_seconds(line, RNNLM_CACHE_DIR="empty")
-        print(f"\nStart-up: --help {command_seconds(['--help']):.2f} s; eval of one line", end=" ")
-        print(f"{cached:.2f} s, and {uncached:.0f} s with no kernels cached")
+        line = "eval", "--model", "softmax", "--device", "cpu", "line.txt"
+        (helping, _), (cached, _) = run_command("--help"), run_command(*line)
+        uncached, _ = run_command(*line, RNNLM_CACHE_DIR="empty")
+        times = f"--help {helping:.2f} s; eval of a line {cached:.2f} s, or {uncached:.1f} s with no cache"
+        print(Row("start-up", "", 0, notes=times))
 
 
 if __name__ == "__main__":

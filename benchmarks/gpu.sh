@@ -5,6 +5,7 @@
 #
 # Each stage writes to $OUT as it goes. A failure does not stop the later stages, and running the script again
 # repeats only those that did not finish: a recipe then continues from its checkpoint.
+# LATTICES holds the arguments of `rnnlm lattice`, and MODEL another model for it, `eval` and `score`.
 # REHEARSE=1 runs one stage of each kind on the CPU, with tiny sizes.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -14,7 +15,7 @@ mkdir -p "$out"
 
 if [ -z "${REHEARSE:-}" ]; then
   device=cuda text=data/ptb/ptb.test.txt
-  cases=(small medium large awd batch-128 hidden-1024 sampled-86k)
+  cases=(small medium large awd batch-128 hidden-1024 sampled-86k mogrifier qrnn)
   long_recipes=(recipe:ptb-large recipe:ptb-awd)
   test_options=(-n 4 -m gpu) speed_options=() recipe_options=()
 else
@@ -38,7 +39,10 @@ run_stage() {
     recipe)
       limited -m rnnlm train --config "$name" --set device=$device --set "out=$out/$name" \
         ${recipe_options[@]+"${recipe_options[@]}"} ;;
-    use) limited -m rnnlm "$name" --model "$out/ptb-quick" --device $device $text ;;
+    use)
+      local inputs=$text
+      [ "$name" != lattice ] || inputs=${LATTICES:-}
+      limited -m rnnlm "$name" --model "${MODEL:-$out/ptb-quick}" --device $device $inputs ;;
     *) echo "there is no stage $1" >&2; return 2 ;;
   esac
 }
@@ -46,7 +50,7 @@ run_stage() {
 # Without this, a missing GPU would only skip the tests.
 "$python" -c "from rnnlm.backend import open_backend; print(open_backend('$device').description)" || exit
 
-[ $# -gt 0 ] || set -- tests "${cases[@]/#/speed:}" recipe:ptb-quick use:eval use:score \
+[ $# -gt 0 ] || set -- tests "${cases[@]/#/speed:}" recipe:ptb-quick use:eval use:score ${LATTICES:+use:lattice} \
   ${long_recipes[@]+"${long_recipes[@]}"}
 failed=0
 for stage; do

@@ -67,6 +67,7 @@ CASES = {
     "batch-1": Case(128, (256,), 50, batch_size=1),
     "batch-256": Case(96, (160,), 16, 0.1, batch_size=256, vocabulary=3000),
     "characters": Case(32, (500,), 100, 0.1, batch_size=48, vocabulary=50),
+    "86k-words": Case(256, (256,), 20, vocabulary=86_000),
     "250k-words": Case(256, (256,), 20, vocabulary=250_000),
     "gru-adamw": Case(300, (300, 300), 30, 0.3, batch_size=32, cell="gru", optimizer="adamw"),
     "tanh": Case(200, (400,), 20, batch_size=32, cell="tanh"),

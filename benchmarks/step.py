@@ -1,6 +1,6 @@
 """One step of a decoder: rnnlm beside onnxruntime's best on the exported model, in one run.
 
-    python benchmarks/step.py runs/small runs/large
+    python benchmarks/step.py data/ptb/ptb.test.txt
 
 A step extends each hypothesis by a word and gives the exactly normalised score of a next word. onnxruntime
 is tried with one thread and with all, in float32 and quantised to int8, and its fastest way counts. Each
@@ -21,6 +21,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from onnxruntime.quantization import quantize_dynamic
+from peak import peak_flops
+from shapes import CASES
+from table import HEADER, Row
+from untrained import saved_models
 
 import rnnlm
 from rnnlm.formats.onnx import export_onnx
@@ -79,17 +83,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("text", type=Path, help="gives the untrained models their words")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["small", "86k-words"])
     parser.add_argument("--precisions", nargs="+", choices=TOLERANCES, default=[*TOLERANCES])
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
     logging.disable(logging.WARNING)
-    print(
-        "| words | hypotheses | call | precision | µs | onnxruntime's best | its way | ratio |",
-        "|---" * 8 + "|",
-        sep="\n",
-    )
-    for path in args.models:
+    print(HEADER)
+    for case, path in saved_models(args.cases, ["softmax"], args.text.read_text().splitlines()):
         ours: dict[tuple[str, str], Way] = {}
         for precision in args.precisions:
             model = rnnlm.load(path, device="cpu", precision=precision)
@@ -113,12 +114,11 @@ def main() -> None:
             for name in ours:
                 if not np.isclose(totals[name], totals["float32, 1 threads"], TOLERANCES[name[1]]):
                     sys.exit(f"the two sides disagree: {totals}")
-                times = f"{seconds[name] * 1e6:,.0f} | {seconds[best] * 1e6:,.0f} | {best}"
-                ratio = f"{seconds[best] / seconds[name]:.2f}"
-                print(
-                    f"| {len(spellings):,} | {hypotheses} | {' | '.join(name)} | {times} | {ratio} |",
-                    flush=True,
-                )
+                (call, precision), speed = name, hypotheses / seconds[name]
+                share = speed * case.flops_per_token / 3 / peak_flops(precision)
+                feature, peer = f"{call} of {hypotheses}: {path.stem}", hypotheses / seconds[best]
+                row = Row(feature, precision, speed, 0, peer, f"onnxruntime, {best}", share)
+                print(row._replace(notes=f"{seconds[name] * 1e6:,.0f} µs a step"), flush=True)
 
 
 if __name__ == "__main__":

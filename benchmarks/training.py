@@ -9,10 +9,12 @@ process of its own, so that peak memory is its own. All are warmed up first, the
 import argparse
 import functools
 import itertools
+import json
 import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +23,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tomli_w
 from shapes import AWD, AWD_WEIGHT_DECAY, CASES, CLIP, LRATES, RANK, ROUNDS, ZIPF_EPOCH_TOKENS, Case
+from table import HEADER, Row, run_command
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
@@ -42,6 +46,38 @@ def text_ids(case: Case, text: Path) -> np.ndarray:
     return np.ascontiguousarray(np.resize(stream, shape[::-1]).T)
 
 
+def model_keys(case: Case) -> dict[str, Any]:
+    keys = {"cell": case.cell, "embedding": case.embedding, "hidden": case.hidden, "dropout": case.dropout}
+    if case.samples:
+        keys |= {"output": "sampled", "samples": case.samples}
+    if case.mixtures:
+        keys |= {"output": "mixture", "mixtures": case.mixtures}
+    if case.cell == "mogrifier":
+        keys |= {"rounds": ROUNDS, "rank": RANK}
+    keys |= {"tied": bool(case.awd or case.samples or case.mixtures), "layer_norm": case.samples > 0}
+    return keys | {"locked_dropout": case.awd} | (AWD if case.awd else {})
+
+
+def command_speed(case: Case, precision: str, device: str, tokens: int) -> float:
+    """Of an epoch of `rnnlm train`, by its own clock: the steps, and reading the text."""
+    train = {"optimizer": case.optimizer, "lrate": LRATES[case.optimizer], "clip": CLIP, "epochs": 1}
+    train |= {"batch_size": case.batch_size, "bptt": case.bptt, "average_share": 0.0}
+    ids = np.random.default_rng(0).choice(case.vocabulary, (tokens // 20, 19), p=case.frequencies)
+    lines = [" ".join(f"w{number}" for number in line) + "\n" for line in ids.tolist()]
+    with tempfile.TemporaryDirectory() as directory:
+        words = [f"w{number}\n" for number in range(case.vocabulary - 2)]
+        data = {"dir": directory, "mode": "stream", "ids": False}
+        for name, text in (("train", lines), ("valid", lines[:1]), ("vocab", words)):
+            Path(directory, name).write_text("".join(text))
+            data[name] = name
+        config = {"device": device, "precision": precision, "out": f"{directory}/run"}
+        config |= {"data": data, "model": {"output": "softmax"} | model_keys(case), "train": train}
+        Path(directory, "run.toml").write_text(tomli_w.dumps(config))
+        run_command("train", "--config", Path(directory, "run.toml"))
+        epoch = json.loads(Path(directory, "run", "metrics.jsonl").read_text())
+    return epoch["train_tokens"] / epoch["train_seconds"]
+
+
 def build_train_step(case: Case, backend):
     from rnnlm.config.schema import ModelSettings
     from rnnlm.model.graph import Graph, layer_configs
@@ -51,15 +87,7 @@ def build_train_step(case: Case, backend):
     from rnnlm.training.optimizers import AdamW, Sgd
     from rnnlm.training.state import TrainingState
 
-    keys = {"cell": case.cell, "embedding": case.embedding, "hidden": case.hidden, "dropout": case.dropout}
-    if case.samples:
-        keys |= {"output": "sampled", "samples": case.samples}
-    if case.mixtures:
-        keys |= {"output": "mixture", "mixtures": case.mixtures}
-    if case.cell == "mogrifier":
-        keys |= {"rounds": ROUNDS, "rank": RANK}
-    keys |= {"tied": bool(case.awd or case.samples or case.mixtures), "layer_norm": case.samples > 0}
-    model = ModelSettings(**keys, locked_dropout=case.awd, **(AWD if case.awd else {}))
+    model = ModelSettings(**model_keys(case))
     graph = Graph(layer_configs(model), Lexicon(case.frequencies * ZIPF_EPOCH_TOKENS))
     weights = Weights(backend, graph.tensors)
     weights.upload(initial_values(graph.starting_tensors(0.05), seed=0))
@@ -198,7 +226,7 @@ class Contest:
             print(f"{self.name}, {mode}: {error}", file=sys.stderr)
             return 0.0
 
-    def rows(self) -> list[str]:
+    def rows(self) -> list[Row]:
         """One for each of our precisions."""
         first = {mode: self._speed(pool, mode) for mode, pool in self.pools.items()}
         print(self.name, {mode: round(speed) for mode, speed in first.items()}, file=sys.stderr)
@@ -218,17 +246,19 @@ class Contest:
             best, mode = max(
                 ((speeds[self.pools[mode], mode], mode) for mode in rivals[own]), default=(0, "")
             )
-            cells = [self.name, own, f"{ours:,.0f}"]
-            cells += [f"{best:,.0f}", mode, f"{ours / best:.2f}"] if best else ["failed", "", ""]
+            row = Row(f"train: {self.name}", own, ours, peer=best, way=mode if best else "failed")
             flops = ours * self.case.flops_per_token
             if self.args.device == "cpu":
                 ran = [pool for mode, pool in self.pools.items() if first[mode]]
                 own_peak, *peaks = (pool.submit(peak_megabytes).result() for pool in (pool, *ran))
-                share = flops / pool.submit(peak_flops, own).result()
-                cells += [f"{share:.0%}", f"{own_peak:,.0f} / {min(peaks, default=0):,.0f}"]
+                notes = f"peak {own_peak:,.0f} MB, PyTorch's least {min(peaks, default=0):,.0f}"
+                row = row._replace(share=flops / pool.submit(peak_flops, own).result(), notes=notes)
             else:
-                cells += [f"{first.get('float32', 0):,.0f}", f"{flops / 1e9:,.0f}"]
-            rows.append(f"| {' | '.join(cells)} |")
+                row = row._replace(notes=f"{flops / 1e12:,.0f} TFLOP/s")
+            if self.args.command:
+                tokens = max(round(ours * 4 * self.args.seconds), 4 * self.case.tokens)
+                row = row._replace(command=command_speed(self.case, own, self.args.device, tokens))
+            rows.append(row)
         for pool in {*self.ours.values(), *self.pools.values()}:
             pool.shutdown(wait=self.args.device == "cpu")
         return rows
@@ -246,6 +276,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=ROOT / "data/ptb/ptb.train.txt")
     parser.add_argument("--seconds", type=float, help="for each timing")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--command", action="store_true", help="time `rnnlm train` too")
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
     args.peer_precisions = args.peer_precisions or ("tf32,float16,bfloat16" if on_gpu else "float32,bfloat16")
@@ -257,20 +288,14 @@ def main() -> None:
         contests = list(contests)
         for future in [future for contest in contests for future in contest.ready]:
             future.exception()
-    rows, names = [], {}
+    names = {}
+    print(HEADER)
     for contest in contests:
         for future in contest.ready[: len(contest.ours)]:
             future.result()
         names |= dict.fromkeys(future.result() for future in contest.ready if not future.exception())
-        rows += (own_rows := contest.rows())
-        print(*own_rows, sep="\n", file=sys.stderr)
-    columns = ["case", "precision", "rnnlm", "PyTorch's best", "its mode", "ratio"]
-    if on_gpu:
-        columns += ["eager float32", "rnnlm GFLOP/s"]
-    else:
-        columns += ["share of the peak", "peak MB, rnnlm / PyTorch's least"]
-    print(f"Tokens per second: {'; '.join(names)}\n")
-    print(f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", *rows, sep="\n")
+        print(*contest.rows(), sep="\n", flush=True)
+    print(f"\nTokens per second: {'; '.join(names)}")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def test_the_gpu_script_reaches_its_table_and_repeats_no_finished_stage(tmp_path
     first = rehearse()
     assert first.returncode == 0, [first.stderr, *(path.read_text() for path in tmp_path.glob("*.log"))]
     assert first.stdout.count("| yes |") == 5
-    assert "| tiny | float32 |" in first.stdout
+    assert "| train: tiny | float32 |" in first.stdout
     assert "failed" not in first.stdout
     second = rehearse("misspelt", "speed:tiny")
     assert (second.returncode, "speed:tiny" in second.stderr) == (1, False)
@@ -39,5 +39,7 @@ def test_a_crash_of_the_peer_leaves_our_own_figure(monkeypatch):
         return mock.Mock(**{"submit.return_value.result.return_value": 100.0})
 
     monkeypatch.setattr(training.Contest, "_enter", enter)
-    options = Namespace(device="cuda", precisions="auto", peer_modes="tf32", seconds=1, rounds=1)
-    assert training.Contest("tiny", options).rows()[0].startswith("| tiny | auto | 1,200 | failed |")
+    options = Namespace(
+        device="cuda", precisions="auto", peer_modes="tf32", seconds=1, rounds=1, command=False
+    )
+    assert "| auto | 1,200 |  |  | failed |" in str(training.Contest("tiny", options).rows()[0])
