@@ -1,4 +1,4 @@
-"""Ways to spread a recurrent layer over a GPU's multiprocessors, for kernels/persistent.cu."""
+"""Ways to spread a recurrent layer over a GPU's multiprocessors, for the persistent kernels."""
 
 import functools
 import itertools
@@ -10,10 +10,50 @@ from rnnlm.arithmetic import ceil_div, round_up
 # Microseconds for one step of the product-and-formula path, to which a plan's estimate is compared.
 STEPWISE_COST = 7.0
 WORTH_TIMING_FROM = 160  # units
+LARGEST_CLUSTER, MOST_CLUSTER_TILES = 16, 3
 
 
 @dataclass(frozen=True)
-class Plan:
+class ClusterPlan:
+    """For kernels/persistent_cluster.cu."""
+
+    size: int
+    gates: int
+    sequences: int
+    backward: bool
+    units: int  # for each block
+    tiles: int  # of 8 sequences, for each cluster
+
+    file = "persistent_cluster.cu"
+    constants = ("backward", "size", "gates", "units", "slices", "tiles")
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.size, self.units)
+
+    @property
+    def cluster(self) -> int:
+        return self.slices
+
+    @property
+    def blocks(self) -> int:
+        return self.slices * ceil_div(self.sequences, 8 * self.tiles)
+
+    @property
+    def warps(self) -> int:
+        return self.units // 4
+
+    @property
+    def shared_bytes(self) -> int:
+        operands = 2 * 16 * round_up((self.gates if self.backward else self.slices) * self.units, 32)
+        others = 64 * self.slices * self.units if self.backward else 144 * self.units + 128
+        return self.tiles * (operands + others + 16)
+
+
+@dataclass(frozen=True)
+class GridPlan:
+    """For kernels/persistent_grid.cu."""
+
     size: int
     gates: int
     sequences: int
@@ -25,6 +65,13 @@ class Plan:
     launches: int  # one after another, each with its own sequences
     early: bool = False
     pause: bool = False
+
+    file = "persistent_grid.cu"
+    constants = (*ClusterPlan.constants, "split", "chunks", "early", "pause")
+
+    @property
+    def cluster(self) -> int:
+        return self.split
 
     @property
     def slices(self) -> int:
@@ -87,10 +134,24 @@ class Plan:
         return self.launches * max(0.7 + tile, self.tiles * tile) + 0.001 * self.blocks
 
 
+Plan = ClusterPlan | GridPlan
+
+
+def cluster_plans(
+    size: int, gates: int, sequences: int, backward: bool, multiprocessors: int
+) -> list[ClusterPlan]:
+    found = (
+        ClusterPlan(size, gates, sequences, backward, units, tiles)
+        for tiles in range(1, min(MOST_CLUSTER_TILES, ceil_div(sequences, 8)) + 1)
+        for units in (16, 32)
+    )
+    return [plan for plan in found if 2 <= plan.slices <= LARGEST_CLUSTER and plan.blocks <= multiprocessors]
+
+
 @functools.cache
-def plans(
+def grid_plans(
     size: int, gates: int, sequences: int, backward: bool, multiprocessors: int, clusters: bool
-) -> list[Plan]:
+) -> list[GridPlan]:
     """Those that fit and beat the step-by-step path, the most promising first."""
     splits = (1, 2, 4) if backward and clusters else (1,)
     tiles = ceil_div(sequences, 8)
@@ -99,7 +160,7 @@ def plans(
         range(4, 65, 4), (4, 8, 12, 16), splits, (1, 2, 3)
     ):
         for groups in range(1, min(tiles, multiprocessors // ceil_div(size, units)) + 1):
-            plan = Plan(
+            plan = GridPlan(
                 size,
                 gates,
                 sequences,
@@ -116,7 +177,7 @@ def plans(
     return sorted(found, key=lambda plan: plan.cost) if size > 1 else []
 
 
-def shortlist(ranked: list[Plan]) -> list[Plan]:
+def shortlist(ranked: list[GridPlan]) -> list[GridPlan]:
     """The few to time: the best of each arrangement, since the estimate is no judge between arrangements."""
     seen: Counter[tuple[int, int, int]] = Counter()
     chosen = []
