@@ -25,7 +25,6 @@ void __syncwarp();
 void cluster_barrier();
 unsigned* warp_slot(int lane);  // eight words
 
-inline void await_earlier_launches() {}
 inline int min(int a, int b) { return a < b ? a : b; }
 inline float __uint_as_float(unsigned x) { float y; memcpy(&y, &x, 4); return y; }
 inline unsigned __float_as_uint(float x) { unsigned y; memcpy(&y, &x, 4); return y; }
@@ -49,7 +48,7 @@ inline float shuffle_xor(float value, int offset) {
   return value;
 }
 
-inline unsigned warp_votes(bool vote) {
+inline unsigned ballot(bool vote) {
   *warp_slot(threadIdx.x % 32) = vote;
   __syncwarp();
   unsigned votes = 0;
@@ -66,21 +65,8 @@ inline void keep_waiting(unsigned& turns) {
 inline uint4 load_fresh(const unsigned short* address) { return *(const uint4*)address; }
 inline void store_fresh(unsigned short* address, unsigned short value) { *address = value; }
 
-inline void* in_block(int rank, void* address) { return cluster_memory(rank) + ((char*)address - shared_memory()); }
-inline void store_in_block(int rank, unsigned long long* address, unsigned long long value) { *(unsigned long long*)in_block(rank, address) = value; }
-
-struct Arrivals {
-  int bytes;
-  bool expecting, parity;
-  void add(int more) { if ((bytes += more) == 0 && expecting) expecting = false, parity ^= 1; }
-};
-
-inline void prepare_arrivals(void* arrivals) { *(Arrivals*)arrivals = {}; }
-inline void expect_bytes(void* arrivals, int bytes) { ((Arrivals*)arrivals)->expecting = true, ((Arrivals*)arrivals)->add(bytes); }
-inline bool bytes_arrived(void* arrivals, int parity) { return ((Arrivals*)arrivals)->parity != parity; }
-inline void send_to_block(int rank, void* address, uint4 v, void* arrivals) {
-  *(uint4*)in_block(rank, address) = v;
-  ((Arrivals*)in_block(rank, arrivals))->add(-16);
+inline void store_in_block(int rank, unsigned long long* address, unsigned long long value) {
+  *(unsigned long long*)(cluster_memory(rank) + ((char*)address - shared_memory())) = value;
 }
 
 // The fragment layout of mma.m16n8k16, from the PTX manual.

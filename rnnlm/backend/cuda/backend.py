@@ -13,14 +13,13 @@ from rnnlm.backend.cuda import nccl, source
 from rnnlm.backend.cuda.cublas import Factor, Gemm
 from rnnlm.backend.cuda.driver import WORKSPACE_BYTES, Driver
 from rnnlm.backend.cuda.persistent import Persistent
-from rnnlm.backend.cuda.plans import Plan, cluster_plans, grid_plans, shortlist
+from rnnlm.backend.cuda.plans import Plan, plans, shortlist
 from rnnlm.backend.cuda.program import GraphProgram, TimedProgram, Work
-from rnnlm.backend.cuda.small_product import SmallProduct
 from rnnlm.backend.cuda.source import BFLOAT16, Constants
 from rnnlm.backend.formula import Formula, same
 from rnnlm.backend.plain import Backend, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
-from rnnlm.backend.recurrence import FusedRecurrence, Recurrence, Step
+from rnnlm.backend.recurrence import FusedRecurrence, Recurrence
 from rnnlm.errors import RnnlmError
 from rnnlm.files import source_digest
 
@@ -29,24 +28,10 @@ def _bits(flags: Sequence[bool]) -> str:
     return f"{sum(flag << place for place, flag in enumerate(flags))}ull"
 
 
-def _formula_parts(formula: Formula, outputs: list[Array], inputs: Sequence[Array]) -> tuple[Constants, str]:
-    """The constants of kernels/formula.cuh, and the formula's source."""
-    arrays, indexed, _ = unwrap_rows([*outputs, *inputs])
-    integers, count = tuple(x.dtype == np.uint32 for x in arrays), len(outputs)
-    constants: Constants = {
-        "OUTPUTS": count,
-        "INDEXED": _bits(indexed),
-        "ROUNDED": _bits([x.dtype == BFLOAT16 for x in arrays]),
-        "BROADCAST": _bits([x.shape[1] == 1 for x in arrays]),
-    }
-    return constants, source.formula_source(formula, integers[count:], integers[:count])
-
-
 class CudaBackend(Backend):
     row_alignment = 32
     logits_per_chunk = 2**27
     asynchronous = True
-    small = fuse = True
     wide_from = 2**15  # elements; smaller arrays gain more from many threads than from wide accesses
     rows_for_a_block = 256  # the fewest, of a sum down columns
 
@@ -60,8 +45,6 @@ class CudaBackend(Backend):
         self.driver, self.profile = driver, profile
         self.description = driver.name
         self.operand_type = BFLOAT16 if precision == "bfloat16" else np.float32
-        self._weights_are_settled = False  # so in a time loop, after its first step
-        self._last_product: SmallProduct | None = None  # if it is the last launch
         # One for the critical path and one for the branches, whose products therefore take turns.
         self._workspaces = [self.allocate(WORKSPACE_BYTES, np.uint8) for _ in range(2)]
 
@@ -124,10 +107,6 @@ class CudaBackend(Backend):
 
     def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
         outputs = as_list(outputs)
-        if (product := self._last_product) and product.can_go_on_to(outputs, inputs):
-            self._program.launches.pop()
-            constants, text = _formula_parts(formula, outputs, inputs)
-            return product.record(constants, outputs, inputs, text)
         rows, columns = outputs[0].shape
         width = self._width([*outputs, *inputs], rows * columns)
         blocks = ceil_div(rows * ceil_div(columns, width), 256)
@@ -168,10 +147,6 @@ class CudaBackend(Backend):
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
         assert a.dtype == b.dtype == self.operand_type
-        if self._weights_are_settled and (product := SmallProduct(self, out, a, b, accumulate)).suits:
-            product.record()
-            self._last_product = product if self.fuse else None
-            return
         sizes = {"rows": a.shape[0], "columns": b.shape[1], "depth": a.shape[1]}
         factors = []
         for array, axes in ((out, ("rows", "columns")), (a, ("rows", "depth")), (b, ("depth", "columns"))):
@@ -266,26 +241,13 @@ class CudaBackend(Backend):
         ):
             super().recur_backward(layer, d_output, d_gates)
 
-    def time_loop(self, layer: Recurrence, step: Step, times: range) -> None:
-        try:
-            for time in times:
-                step(time)
-                self._weights_are_settled = self.small
-        finally:
-            self._weights_are_settled, self._last_product = False, None
-
-    def launch(self, name: str, work: Any) -> None:
-        self._last_product = None
-        super().launch(name, work)
-
     def plans(self, layer: Recurrence, backward: bool) -> Sequence[Plan]:
         """The persistent kernels worth trying for a layer."""
         # The kernel's offsets have 32 bits.
         if self.precision != "bfloat16" or layer.steps < 2 or layer.from_input.size >= 2**28:
             return []
-        job = layer.units, layer.cell.gates, layer.sequences, backward, self.driver.multiprocessors
-        clusters = self.driver.capability >= 90
-        return [*(cluster_plans(*job) if clusters else ()), *shortlist(grid_plans(*job, clusters))]
+        card = self.driver.multiprocessors, self.driver.capability >= 90
+        return shortlist(plans(layer.units, layer.cell.gates, layer.sequences, backward, *card))
 
     def cache_key(self, subject: object) -> str:
         """For something learnt about this code on this card."""
@@ -312,10 +274,17 @@ class CudaBackend(Backend):
         blocks: int,
         numbers: Sequence[int],
     ) -> None:
-        (arrays, _, selection), count = unwrap_rows([*outputs, *inputs]), len(outputs)
-        own, text = _formula_parts(formula, outputs, inputs)
+        arrays, indexed, selection = unwrap_rows([*outputs, *inputs])
+        integers, count = tuple(x.dtype == np.uint32 for x in arrays), len(outputs)
+        constants |= {
+            "OUTPUTS": count,
+            "INDEXED": _bits(indexed),
+            "ROUNDED": _bits([x.dtype == BFLOAT16 for x in arrays]),
+            "BROADCAST": _bits([x.shape[1] == 1 for x in arrays]),
+        }
+        text = source.formula_source(formula, integers[count:], integers[:count])
         reads = arrays[count:] + selection
-        self.start(name, "elementwise.cu", constants | own, blocks, arrays[:count], reads, numbers, text)
+        self.start(name, "elementwise.cu", constants, blocks, arrays[:count], reads, numbers, text)
 
     def start(
         self,

@@ -1,4 +1,4 @@
-"""Ways to spread a recurrent layer over a GPU's multiprocessors, for the persistent kernels."""
+"""Ways to spread a recurrent layer over a GPU's multiprocessors, for kernels/persistent.cu."""
 
 import functools
 import itertools
@@ -10,50 +10,10 @@ from rnnlm.arithmetic import ceil_div, round_up
 # Microseconds for one step of the product-and-formula path, to which a plan's estimate is compared.
 STEPWISE_COST = 7.0
 WORTH_TIMING_FROM = 160  # units
-LARGEST_CLUSTER, MOST_CLUSTER_TILES = 16, 3
 
 
 @dataclass(frozen=True)
-class ClusterPlan:
-    """For kernels/persistent_cluster.cu."""
-
-    size: int
-    gates: int
-    sequences: int
-    backward: bool
-    units: int  # for each block
-    tiles: int  # of 8 sequences, for each cluster
-
-    file = "persistent_cluster.cu"
-    constants = ("backward", "size", "gates", "units", "slices", "tiles")
-
-    @property
-    def slices(self) -> int:
-        return ceil_div(self.size, self.units)
-
-    @property
-    def cluster(self) -> int:
-        return self.slices
-
-    @property
-    def blocks(self) -> int:
-        return self.slices * ceil_div(self.sequences, 8 * self.tiles)
-
-    @property
-    def warps(self) -> int:
-        return self.units // 4
-
-    @property
-    def shared_bytes(self) -> int:
-        operands = 2 * 16 * round_up((self.gates if self.backward else self.slices) * self.units, 32)
-        others = 64 * self.slices * self.units if self.backward else 144 * self.units + 128
-        return self.tiles * (operands + others + 16)
-
-
-@dataclass(frozen=True)
-class GridPlan:
-    """For kernels/persistent_grid.cu."""
-
+class Plan:
     size: int
     gates: int
     sequences: int
@@ -65,13 +25,6 @@ class GridPlan:
     launches: int  # one after another, each with its own sequences
     early: bool = False
     pause: bool = False
-
-    file = "persistent_grid.cu"
-    constants = (*ClusterPlan.constants, "split", "chunks", "early", "pause")
-
-    @property
-    def cluster(self) -> int:
-        return self.split
 
     @property
     def slices(self) -> int:
@@ -134,24 +87,10 @@ class GridPlan:
         return self.launches * max(0.7 + tile, self.tiles * tile) + 0.001 * self.blocks
 
 
-Plan = ClusterPlan | GridPlan
-
-
-def cluster_plans(
-    size: int, gates: int, sequences: int, backward: bool, multiprocessors: int
-) -> list[ClusterPlan]:
-    found = (
-        ClusterPlan(size, gates, sequences, backward, units, tiles)
-        for tiles in range(1, min(MOST_CLUSTER_TILES, ceil_div(sequences, 8)) + 1)
-        for units in (16, 32)
-    )
-    return [plan for plan in found if 2 <= plan.slices <= LARGEST_CLUSTER and plan.blocks <= multiprocessors]
-
-
 @functools.cache
-def grid_plans(
+def plans(
     size: int, gates: int, sequences: int, backward: bool, multiprocessors: int, clusters: bool
-) -> list[GridPlan]:
+) -> list[Plan]:
     """Those that fit and beat the step-by-step path, the most promising first."""
     splits = (1, 2, 4) if backward and clusters else (1,)
     tiles = ceil_div(sequences, 8)
@@ -160,7 +99,7 @@ def grid_plans(
         range(4, 65, 4), (4, 8, 12, 16), splits, (1, 2, 3)
     ):
         for groups in range(1, min(tiles, multiprocessors // ceil_div(size, units)) + 1):
-            plan = GridPlan(
+            plan = Plan(
                 size,
                 gates,
                 sequences,
@@ -177,7 +116,7 @@ def grid_plans(
     return sorted(found, key=lambda plan: plan.cost) if size > 1 else []
 
 
-def shortlist(ranked: list[GridPlan]) -> list[GridPlan]:
+def shortlist(ranked: list[Plan]) -> list[Plan]:
     """The few to time: the best of each arrangement, since the estimate is no judge between arrangements."""
     seen: Counter[tuple[int, int, int]] = Counter()
     chosen = []

@@ -2,7 +2,6 @@
 // Matrices: sums, factors. Numbers: steps, sequences, columns.
 
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   const int steps = args.numbers[0], sequences = args.numbers[1], columns = args.numbers[2];
   const int index = blockIdx.x * THREADS + threadIdx.x, sequence = index / columns, column = index % columns;
   if (sequence >= sequences) return;

@@ -2,7 +2,6 @@
 // The blocks of an id's first row add up all its rows, in order: atomic adds would not repeat bit for bit.
 
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   constexpr int SPAN = 4 * THREADS, WORDS = SPAN / 32;
   const Matrix &ids = args.matrices[1], &rows = args.matrices[2];
   const int count = args.numbers[0], columns = args.numbers[1];
@@ -20,7 +19,7 @@ KERNEL NAME(const Arguments args) {
     }
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
-      const unsigned word = warp_votes(same[part]);
+      const unsigned word = ballot(same[part]);
       if (threadIdx.x % 32 == 0) votes[(part * THREADS + threadIdx.x) / 32] = word;
     }
     __syncthreads();

@@ -2,7 +2,6 @@
 // Matrices: order, inverse, keys. Numbers: rows.
 
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   const Matrix& keys = args.matrices[2];
   const int row = blockIdx.x * THREADS + threadIdx.x, rows = args.numbers[0];
   if (row >= rows) return;
