@@ -164,6 +164,15 @@ def test_defaults_follow_the_text(load, unit):
     assert {config.train.schedule for config in configs} == {"halve"}
 
 
+@pytest.mark.parametrize(
+    ("tokens", "unit", "normed"),
+    [(40_000, "word", True), (10**6, "word", False), (10**6, "char", True), (10**7, "word", True)],
+)
+def test_a_text_that_overfits_gets_no_layer_norm_and_a_longer_second_moment(load, tokens, unit, normed):
+    config = resolved(load(), TextSize(tokens, 1000, 5000, unit)).config()
+    assert (config.model.layer_norm, config.train.betas) == (normed, (0.9, 0.99) if normed else (0.5, 0.999))
+
+
 def test_adapting_is_gentler_and_longer(load):
     text = TextSize(50_000, 1000, 80_000, "word")
     new, adapted = (resolved(load(*keys), text).config().train for keys in ([], ["train.init_from=general"]))

@@ -44,6 +44,7 @@ _CHARACTER_RECIPES = (
     _Recipe(100_000_000, 128, 1024, 0.0, 0.0, 0.0, 128, 0.003, 0.03, 2),
     _Recipe(1_000_000_000, 128, 2048, 0.0, 0.0, 0.0, 256, 0.002, 0.01, 1),
 )
+_OVERFITTING_SIZES = range(100_000, 4_000_000)  # tokens
 _ADAPTING_LRATE = 0.001
 _FEWEST_STEPS_IN_A_PASS = 32
 _SHORTEST_EPOCH = 2_000_000  # tokens, where a pass is cut into several
@@ -70,12 +71,17 @@ def choose_defaults(settled: Values, text: TextSize) -> Values:
     return chosen | _duration(recipe, text, FIXED_DEFAULTS | chosen | settled, settled)
 
 
+def _overfits(text: TextSize) -> bool:
+    """Whether overfitting limits the model, more than the number of steps does."""
+    return text.unit not in ("char", "byte") and text.tokens in _OVERFITTING_SIZES
+
+
 def _model(recipe: _Recipe, text: TextSize, settled: Values) -> Values:
     samples = 1024 if text.vocabulary < 40_000 else 2048
     chosen: Values = {
         "model.embedding": _multiple(recipe.embedding, 32),
         "model.hidden": (_multiple(recipe.hidden, 64),),
-        "model.layer_norm": True,
+        "model.layer_norm": not _overfits(text),
         "model.dropout": round(recipe.dropout, 2),
         "model.output": "sampled" if text.vocabulary > 2 * samples else "softmax",
         "model.samples": samples,
@@ -108,6 +114,7 @@ def _optimisation(recipe: _Recipe, text: TextSize, values: Values) -> Values:
         "train.weight_decay": 0.0
         if values.get("train.optimizer") == "adam"
         else float(f"{recipe.weight_decay:.2g}"),
+        "train.betas": (0.5, 0.999) if _overfits(text) else (0.9, 0.99),
         "train.warmup_steps": min(50, text.tokens // (4 * batch_size * bptt)),
         # The average stands in for a falling rate.
         "train.average_share": 0.0 if annealed or averaged_later else 0.2,
