@@ -146,7 +146,7 @@ def other_jobs(size: str, lines: list[str], everything: list[str]) -> Iterator[J
         "vocab",
         count_tokens(read),
         ["vocab", source],
-        lambda: TrainingCorpus(data, [Path(source)]).vocabulary(),
+        lambda: TrainingCorpus(data, [[Path(source)]]).vocabulary(),
     )
     ngrams, words = write_arpa(Path(arpa), read), ["score", "small.txt", "--model", "softmax", "--arpa", arpa]
     yield Job("load an ARPA model (n-grams)", ngrams, words, lambda: rnnlm.ArpaModel(arpa))

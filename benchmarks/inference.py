@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="the text to evaluate")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["small"])
     parser.add_argument("--outputs", nargs="+", choices=OUTPUTS, default=["softmax"])
-    parser.add_argument("--gigaflops", type=float, default=450, help="a larger model gets less of the text")
+    parser.add_argument("--gigaflops", type=float, default=150, help="a larger model gets less of the text")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS])
     parser.add_argument("--precisions", nargs="+", choices=["float32", "bfloat16"], default=["float32"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

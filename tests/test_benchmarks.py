@@ -9,6 +9,8 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from unittest import mock
 
+from tiny_models import tiny_model
+
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 
 
@@ -27,6 +29,17 @@ def test_the_gpu_script_reaches_its_table_and_repeats_no_finished_stage(tmp_path
     second = rehearse("misspelt", "speed:tiny")
     assert (second.returncode, "speed:tiny" in second.stderr) == (1, False)
     assert "| misspelt | no |" in (tmp_path / "results.md").read_text()
+
+
+def test_the_python_side_of_every_feature_runs(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.chdir(tmp_path)
+    features, lines = importlib.import_module("features"), ["the market rose", "the market fell"] * 4
+    Path("small.txt").write_text("\n".join(lines))
+    features.write_arpa(Path("mixed.arpa"), lines)
+    for output, kind in (("softmax", "lstm"), ("class", "tanh")):
+        tiny_model(kind).save(Path(output))
+    assert all(job.call() is not None for job in features.other_jobs("small", lines, lines))
 
 
 def test_a_crash_of_the_peer_leaves_our_own_figure(monkeypatch):

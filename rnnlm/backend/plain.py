@@ -242,7 +242,7 @@ class Backend:
         return b
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
-        """out = a @ b, real or an operand. Each is whole rows of an array from `zeros`, or their transpose."""
+        """out = a @ b, real or an operand. Each is whole rows of an array from `zeros`, maybe transposed."""
         self._store("matmul", out, lambda: self._rounded(a) @ self._rounded(b), accumulate)
 
     def gather(self, out: Array, table: Array, ids: Array) -> None:

@@ -26,8 +26,9 @@ logger = logging.getLogger("rnnlm")
 
 BATCH_TOKENS = 4096
 # A CPU's cache holds a quarter of that. But a class output gains more from using each weight more often, and
-# a GPU from being waited for less often, as long as a sequence has no more steps than these.
-SMALL_BATCH_SHARE, MOST_STEPS = 4, 256
+# a GPU from being waited for less often.
+SMALL_BATCH_SHARE = 4
+MOST_STEPS = 256  # each takes time to record
 MOST_SEQUENCES = 64
 # Trained models take some hundreds of steps to forget how they started.
 SHORTEST_JOINED_SEQUENCE = 8192
@@ -113,10 +114,10 @@ class StaticScorer:
         return joined
 
     def _evaluator(self, length: int, sequences: int) -> Evaluator:
-        steps = ceil_div(BATCH_TOKENS // sequences, SMALL_BATCH_SHARE)
-        if self.weights.backend.asynchronous or isinstance(self.graph.output, ClassOutput):
-            steps = max(steps, min(BATCH_TOKENS // sequences, MOST_STEPS))
-        shape = Shape(min(steps, length), sequences)
+        large = self.weights.backend.asynchronous or isinstance(self.graph.output, ClassOutput)
+        steps = min(BATCH_TOKENS // (1 if large else SMALL_BATCH_SHARE) // sequences, MOST_STEPS)
+        # Even batches, so that a short text is not padded to twice its length.
+        shape = Shape(ceil_div(length, ceil_div(length, steps)), sequences)
         if shape not in self._evaluators:
             sharing = not self._is_stream and repays_sharing(self.graph, self.weights)
             kind = PrefixEvaluator if sharing else Evaluator
