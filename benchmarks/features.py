@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from table import HEADER, Row, run_command
+from table import HEADER, Row, count_tokens, run_command
 
 import rnnlm
 from rnnlm.config import DataConfig
@@ -65,10 +65,6 @@ def seconds(call: Callable[[], object]) -> float:
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
-
-
-def count_tokens(lines: list[str]) -> int:
-    return sum(len(line.split()) + 1 for line in lines)
 
 
 def write_arpa(path: Path, lines: list[str]) -> int:

@@ -20,9 +20,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from peak import peak_flops
-from shapes import CASES, Case
-from table import HEADER, Row, run_command
-from untrained import OUTPUTS, saved_models
+from shapes import Case
+from table import HEADER, Row, count_tokens, run_command
+from untrained import LSTM_CASES, OUTPUTS, saved_models
 
 import rnnlm
 from rnnlm.corpus.text import read_lines
@@ -66,10 +66,6 @@ def prepare_peer(
     _ways.clear()
     _ways.update(peer.sampling_ways(tokens) if job == "sample" else peer.scoring_ways(lines, job == "stream"))
     return [*_ways]
-
-
-def count_tokens(lines: list[str]) -> int:
-    return sum(len(line.split()) + 1 for line in lines)
 
 
 def command_speed(path: Path, device: str, precision: str, job: str, lines: list[str], tokens: int) -> float:
@@ -137,7 +133,7 @@ def main() -> None:
     )
     parser.add_argument("--nbest", type=Path, help="`utt-N words` lines to score, in place of the text")
     parser.add_argument("text", type=Path, help="the text to evaluate")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=["small"])
+    parser.add_argument("--cases", nargs="+", choices=LSTM_CASES, default=["small"])
     parser.add_argument("--outputs", nargs="+", choices=OUTPUTS, default=["softmax"])
     parser.add_argument("--gigaflops", type=float, default=150, help="a larger model gets less of the text")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS])

@@ -22,9 +22,8 @@ import numpy as np
 import onnxruntime
 from onnxruntime.quantization import quantize_dynamic
 from peak import peak_flops
-from shapes import CASES
 from table import HEADER, Row
-from untrained import saved_models
+from untrained import LSTM_CASES, saved_models
 
 import rnnlm
 from rnnlm.formats.onnx import export_onnx
@@ -84,7 +83,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("text", type=Path, help="gives the untrained models their words")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=["small", "86k-words"])
+    parser.add_argument("--cases", nargs="+", choices=LSTM_CASES, default=["small", "86k-words"])
     parser.add_argument("--precisions", nargs="+", choices=TOLERANCES, default=[*TOLERANCES])
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()

@@ -32,6 +32,10 @@ class Row(NamedTuple):
         )
 
 
+def count_tokens(lines: list[str]) -> int:
+    return sum(len(line.split()) + 1 for line in lines)
+
+
 def run_command(*words: object, **environment: str) -> tuple[float, str]:
     """The seconds that rnnlm takes with these arguments, Python's start included, and its output."""
     paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]

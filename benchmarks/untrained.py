@@ -19,6 +19,7 @@ from rnnlm.model.file import SavedModel, build_graph
 from rnnlm.model.graph import layer_configs
 from rnnlm.model.parameters import initial_values
 
+LSTM_CASES = "small", "medium", "large", "odd", "86k-words", "250k-words"  # with layers of one size
 OUTPUTS = "softmax", "class", "mixture"  # a sampled output is a softmax once it is trained
 MIXTURES = 3
 

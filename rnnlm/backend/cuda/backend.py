@@ -123,27 +123,30 @@ class CudaBackend(Backend):
     def sum(self, formula: Formula, axis: int, out: Array, *inputs: Array, accumulate: bool = False) -> None:
         rows, columns = np.broadcast_shapes(*(x.shape for x in inputs))
         width = self._width(inputs, rows * columns)
+        shares = 1
         if axis == 0:
             threads, across = 512, 8
             blocks = ceil_div(columns, across * width)
             # A tall and narrow matrix would keep only a few blocks busy, so they share its rows too.
-            if (shares := min(rows // self.rows_for_a_block, self.driver.multiprocessors // blocks)) > 3:
-                parts = self.zeros(shares, columns)
-                self._sum(formula, parts, inputs, (threads, width, axis, across, False), blocks * shares)
-                return self.sum(same, 0, out, parts, accumulate=accumulate)
+            if (most := min(rows // self.rows_for_a_block, self.driver.multiprocessors // blocks)) > 3:
+                shares = most
         else:
             threads, across = 256, 256 if columns > 1024 or rows == 1 else 32
             blocks = ceil_div(rows * across, threads)
-        self._sum(formula, out, inputs, (threads, width, axis, across, accumulate), blocks)
-
-    def _sum(
-        self, formula: Formula, out: Array, inputs: Sequence[Array], layout: Sequence[int], blocks: int
-    ) -> None:
-        constants: Constants = dict(
-            zip(("THREADS", "WIDTH", "AXIS", "ACROSS", "ACCUMULATE"), layout, strict=True)
+        sums = out if shares == 1 else self.zeros(shares, columns)
+        constants: Constants = {
+            "THREADS": threads,
+            "WIDTH": width,
+            "AXIS": axis,
+            "ACROSS": across,
+            "ACCUMULATE": accumulate and shares == 1,
+        }
+        numbers = rows, columns, shares
+        self._elementwise(
+            f"sum {formula.__name__}", formula, [sums], inputs, constants, blocks * shares, numbers
         )
-        numbers = *np.broadcast_shapes(*(x.shape for x in inputs)), len(out)
-        self._elementwise(f"sum {formula.__name__}", formula, [out], inputs, constants, blocks, numbers)
+        if shares > 1:
+            self.sum(same, 0, out, sums, accumulate=accumulate)
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
         assert a.dtype == b.dtype == self.operand_type
