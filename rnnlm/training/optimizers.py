@@ -169,7 +169,7 @@ class Optimizer:
         self._rounded: list[Arena] = [] if weights.operands is weights else [weights.operands]
         self._scale = backend.array(np.ones((1, 1)))
 
-        table_sizes = {name: tensors[name].shape[0] for name in capacities}
+        table_sizes = {name: tensors[name].shape[0] for name in capacities if rule.skips_rows}
         self._missed = MissedSteps(self._idle_matrix(1, 1e-3, 0.5), table_sizes)
         fields = feed_fields(capacities) | {"settings": ((1 + len(rule.settings(1, 0.0)), 1), backend.real)}
         if self._missed.matter:

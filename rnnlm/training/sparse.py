@@ -186,7 +186,7 @@ class MissedSteps:
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.reset()
-        if "missed_steps" in arrays:
+        if self.matter and "missed_steps" in arrays:
             self.latest = arrays["missed_steps"].shape[1] - 1
             self._matrices[:, : self.latest + 1] = arrays["missed_steps"]
             for name, last_steps in self.last_steps.items():
