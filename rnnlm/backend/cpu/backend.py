@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend.cpu import grouped, machine, products, row_kernels, softmax
 from rnnlm.backend.cpu.arguments import Kernel, Work, aligned_zeros, compiled, matrix_of
 from rnnlm.backend.cpu.elementwise import Operand, apply_formula, formula_code
-from rnnlm.backend.cpu.formats import bfloat16, float32, int8, int16
+from rnnlm.backend.cpu.formats import bfloat16, float32, int8, int16, winograd
 from rnnlm.backend.cpu.grouped import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.packing import BLOCK_ROWS
 from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, Crew, chain
@@ -24,6 +25,8 @@ from rnnlm.backend.recurrence import Recurrence, Step
 NUMBER_FORMATS = {"float32": float32, "bfloat16": bfloat16, "int16": int16, "int8": int8}
 # What can stay in a core's second-level cache beside the other operands, in bytes.
 CACHED_BYTES = 2**19 if machine.WIDTH == 16 else 2**18
+# A smaller B does not repay the packing of A.
+LEAST_WINOGRAD_ELEMENTS = 2**18
 
 
 @dataclass(frozen=True)
@@ -125,12 +128,16 @@ class CpuBackend(Backend):
     def pack(self, b: Array) -> Packed:
         return self._pack(b, self.zeros(*self._panels_shape(b)))
 
+    def _format_for(self, b: Array) -> ModuleType:
+        large = machine.SPARE_ADDERS and b.size >= LEAST_WINOGRAD_ELEMENTS
+        return winograd if large and self._format is float32 else self._format
+
     def _panels_shape(self, b: Array) -> tuple[int, int]:
-        return ceil_div(b.shape[1], machine.PANEL), products.panel_size(len(b), self._format)
+        return ceil_div(b.shape[1], machine.PANEL), products.panel_size(len(b), self._format_for(b))
 
     def _pack(self, b: Array, panels: Array) -> Packed:
-        arguments = {"panels": panels, "b": b.T, "scratch": self._scratch, "number_format": self._format}
-        self._start("pack", products.pack_panels, b.size, **arguments)
+        arguments = {"panels": panels, "b": b.T, "scratch": self._scratch}
+        self._start("pack", products.pack_panels, b.size, **arguments, number_format=self._format_for(b))
         return Packed(b.T, panels)
 
     def _pack_together(self, b: Array) -> Array | None:
@@ -176,7 +183,8 @@ class CpuBackend(Backend):
 
         grids = [down for down in range(1, threads + 1) if threads % down == 0]
         threads_down = threads if self._by_sequences else min(grids, key=cost)
-        if second and threads_down < threads:
+        number_format = self._format_for(transposed)
+        if second and (threads_down < threads or self._format_for(second[1]) is not number_format):
             self._multiply(second[0], a, second[1], accumulate)
             second = None
         if panels is None and threads_down > 1 and not self._by_sequences:
@@ -194,7 +202,7 @@ class CpuBackend(Backend):
             scratch=self._scratch,
             accumulate=accumulate,
             threads_down=threads_down,
-            number_format=self._format,
+            number_format=number_format,
         )
         self.launch("matmul", work)
 
@@ -231,7 +239,7 @@ class CpuBackend(Backend):
             "matmul and softmax",
             softmax.score_slabs,
             _product_work(len(x), packed.transposed),
-            multiply=compiled(products.multiply, self._format),
+            multiply=compiled(products.multiply, self._format_for(packed.transposed)),
             target_scores=logprob,
             tops=tops,
             masses=masses,

@@ -59,7 +59,7 @@ def from_run(layout: Layout, run: int) -> Layout:
 
 @helper
 def word_count(depth: int, number_format: ModuleType) -> int:
-    return ceil_div(depth, number_format.PER_WORD)
+    return round_up(ceil_div(depth, number_format.PER_WORD), number_format.STEP)
 
 
 @helper

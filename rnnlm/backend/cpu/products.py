@@ -60,8 +60,8 @@ def multiply(
     first_column, end_column = share(c.columns, PANEL, thread // threads_down, threads // threads_down)
     own_a = part(a, first_row, end_row, 0, a.columns)
     words = word_count(a.columns, number_format)
-    word_step = _even_step(words, BLOCK_DEPTH, WIDTH)
-    in_place = per_word == 1 and by_rows
+    word_step = _word_step(words, number_format)
+    in_place = per_word == 1 and number_format.HEADER_WORDS == 0 and by_rows
     if in_place and panels.address != 0 and c.rows * words <= 4 * BLOCK_ROWS * BLOCK_DEPTH:
         # A few rows stay in cache at any depth, and packed panels are then read from end to end.
         word_step = words
@@ -157,6 +157,13 @@ def _even_step(count: int, most: int, multiple: int) -> int:
 
 
 @helper
+def _word_step(words: int, number_format: ModuleType) -> int:
+    """The depth of a block: whole squares, and whole steps."""
+    multiple = WIDTH * number_format.STEP if WIDTH % number_format.STEP else WIDTH
+    return _even_step(words, BLOCK_DEPTH - BLOCK_DEPTH % multiple, multiple)
+
+
+@helper
 def _packed_block(
     panels: Matrix, column: int, word: int, word_step: int, number_format: ModuleType
 ) -> Layout:
@@ -168,7 +175,8 @@ def _packed_block(
 def panel_size(depth: int, number_format: ModuleType) -> int:
     """Room for a whole panel of packed B, in words."""
     words = word_count(depth, number_format)
-    return PANEL * (round_up(words, WIDTH) + ceil_div(words, BLOCK_DEPTH) * number_format.HEADER_WORDS)
+    blocks = ceil_div(words, _word_step(words, number_format))
+    return PANEL * (round_up(words, WIDTH) + blocks * number_format.HEADER_WORDS)
 
 
 def pack_panels(
@@ -176,7 +184,7 @@ def pack_panels(
 ) -> None:
     first, end = share(b.rows, PANEL, thread, threads)
     words, per_word = word_count(b.columns, number_format), number_format.PER_WORD
-    word_step = _even_step(words, BLOCK_DEPTH, WIDTH)
+    word_step = _word_step(words, number_format)
     for word in range(0, words if first < end else 0, word_step):
         block = part(b, first, end, per_word * word, per_word * (word + word_step))
         into = _packed_block(panels, first, word, word_step, number_format)

@@ -197,6 +197,12 @@ def first_elements(builder: Any, count: Any, width: int) -> Any:
     return builder.icmp_signed("<", order, splat(builder, builder.trunc(count, INT), width))
 
 
+@primitive(None, COUNT, None, None)
+def first_from(builder: Any, count: Any, first: Any, rest: Any) -> Any:
+    """`count` elements of one vector, and then the other's."""
+    return builder.select(first_elements(builder, count, first.type.count), first, rest)
+
+
 @primitive(None, ADDRESS, COUNT, None)
 def load_like(builder: Any, address: Any, count: Any, example: Any) -> Any:
     """The first `count` floats, which may be more than fit or none, and then zeros."""

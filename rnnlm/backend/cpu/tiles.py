@@ -5,8 +5,19 @@ from typing import NamedTuple
 
 from rnnlm.backend.cpu.arguments import Matrix, part
 from rnnlm.backend.cpu.compiling import helper
+from rnnlm.backend.cpu.formats import float32
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
-from rnnlm.backend.cpu.simd import LINE, Vec, load_like, prefetch, real, store, zero_half_panel, zero_panel
+from rnnlm.backend.cpu.simd import (
+    LINE,
+    Vec,
+    first_from,
+    load_like,
+    prefetch,
+    real,
+    store,
+    zero_half_panel,
+    zero_panel,
+)
 
 NARROW_TILES = WIDTH == 16  # with fewer registers, or narrower panels, they gain nothing
 UNROLLED = 4  # words; on a core shared with another thread, loop instructions take time too
@@ -54,23 +65,37 @@ def _fetch_next(cursor: Cursor) -> Cursor:
 
 
 @helper
-def _add_step(sums: Vec, tile: Tile, word: int, number_format: ModuleType) -> Vec:
-    a, pitch, b = tile.a + 4 * word, tile.a_pitch, tile.b + 4 * PANEL * word
+def _add_to_row(sums: Vec, row: int, tile: Tile, word: int, number_format: ModuleType) -> Vec:
+    a, b = tile.a + row * tile.a_pitch + 4 * word, tile.b + 4 * PANEL * word
+    added = number_format.add_products(sums, a, b)
+    # Under a mask a sum stays in its register. Otherwise LLVM moves it to a factor's, and runs out of them.
+    return first_from(tile.c.columns, added, sums) if number_format.STEP == 3 else added
+
+
+@helper
+def _add_to_rows(sums: Vec, tile: Tile, word: int, number_format: ModuleType) -> Vec:
     return (
-        number_format.add_products(sums[0], a, b),
-        number_format.add_products(sums[1], a + pitch, b),
-        number_format.add_products(sums[2], a + 2 * pitch, b),
-        number_format.add_products(sums[3], a + 3 * pitch, b),
-        number_format.add_products(sums[4], a + 4 * pitch, b),
-        number_format.add_products(sums[5], a + 5 * pitch, b),
+        _add_to_row(sums[0], 0, tile, word, number_format),
+        _add_to_row(sums[1], 1, tile, word, number_format),
+        _add_to_row(sums[2], 2, tile, word, number_format),
+        _add_to_row(sums[3], 3, tile, word, number_format),
+        _add_to_row(sums[4], 4, tile, word, number_format),
+        _add_to_row(sums[5], 5, tile, word, number_format),
     )
+
+
+@helper
+def _add_step(sums: Vec, tile: Tile, word: int, number_format: ModuleType) -> Vec:
+    sums = _add_to_rows(sums, tile, word, number_format)
+    return _add_to_rows(sums, tile, word + 2, float32) if number_format.STEP == 3 else sums
 
 
 @helper
 def _sum_rows(zeros: Vec, tile: Tile, upcoming: Cursor, number_format: ModuleType) -> tuple[Vec, Cursor]:
     """Six rows of sums. Once this is inlined, those that the caller leaves unused cost nothing."""
-    sums, unrolled_end = (zeros, zeros, zeros, zeros, zeros, zeros), tile.words - tile.words % UNROLLED
-    for word in range(0, unrolled_end, UNROLLED):
+    sums, unrolled = (zeros, zeros, zeros, zeros, zeros, zeros), UNROLLED - UNROLLED % number_format.STEP
+    unrolled_end = tile.words - tile.words % unrolled
+    for word in range(0, unrolled_end, unrolled):
         if number_format.FETCHES_AHEAD:
             upcoming = _fetch_next(upcoming)
         next_b = tile.next_b + tile.next_b_pace * word
@@ -78,11 +103,13 @@ def _sum_rows(zeros: Vec, tile: Tile, upcoming: Cursor, number_format: ModuleTyp
         if 4 * PANEL > LINE:
             prefetch(next_b + tile.next_b_pace)
             prefetch(next_b + 2 * tile.next_b_pace)
-            prefetch(next_b + 3 * tile.next_b_pace)
+            if unrolled > 3:
+                prefetch(next_b + 3 * tile.next_b_pace)
         sums = _add_step(sums, tile, word, number_format)
         if number_format.STEP == 1:
             sums = _add_step(sums, tile, word + 1, number_format)
-        sums = _add_step(sums, tile, word + 2, number_format)
+        if unrolled > 3:
+            sums = _add_step(sums, tile, word + 2, number_format)
         if number_format.STEP == 1:
             sums = _add_step(sums, tile, word + 3, number_format)
     for word in range(unrolled_end, tile.words, number_format.STEP):
@@ -162,7 +189,7 @@ def multiply_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cu
     for row in range(rows):
         for line in range(0, 4 * min(PANEL, tile.c.columns), LINE):
             prefetch(tile.c.address + row * tile.c.row_stride + line)
-    if NARROW_TILES and rows > 6:
+    if NARROW_TILES and most == 6 and rows > 6:
         return _narrow_tile(tile, upcoming, number_format)
     if 2 * tile.c.columns <= PANEL and rows == most:
         return _sized_tile(most, zero_half_panel(), tile, upcoming, number_format)
@@ -182,6 +209,12 @@ def multiply_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cu
 
 
 @helper
+def _add_words(sums: Vec, a: int, b: int, number_format: ModuleType) -> Vec:
+    sums = number_format.add_products(sums, a, b)
+    return float32.add_products(sums, a + 8, b + 8 * PANEL) if number_format.STEP == 3 else sums
+
+
+@helper
 def multiply_row(
     c: Matrix, a: int, b: int, panel_stride: int, words: int, accumulate: bool, number_format: ModuleType
 ) -> None:
@@ -189,10 +222,10 @@ def multiply_row(
     b1, b2, b3 = b + panel_stride, b + 2 * panel_stride, b + 3 * panel_stride
     s0 = s1 = s2 = s3 = zero_panel()
     for word in range(0, words, number_format.STEP):
-        s0 = number_format.add_products(s0, a + 4 * word, b + 4 * PANEL * word)
-        s1 = number_format.add_products(s1, a + 4 * word, b1 + 4 * PANEL * word)
-        s2 = number_format.add_products(s2, a + 4 * word, b2 + 4 * PANEL * word)
-        s3 = number_format.add_products(s3, a + 4 * word, b3 + 4 * PANEL * word)
+        s0 = _add_words(s0, a + 4 * word, b + 4 * PANEL * word, number_format)
+        s1 = _add_words(s1, a + 4 * word, b1 + 4 * PANEL * word, number_format)
+        s2 = _add_words(s2, a + 4 * word, b2 + 4 * PANEL * word, number_format)
+        s3 = _add_words(s3, a + 4 * word, b3 + 4 * PANEL * word, number_format)
     _store(c.address, PANEL, number_format.finish(s0, a, b), accumulate)
     _store(c.address + 4 * PANEL, PANEL, number_format.finish(s1, a, b1), accumulate)
     _store(c.address + 8 * PANEL, PANEL, number_format.finish(s2, a, b2), accumulate)

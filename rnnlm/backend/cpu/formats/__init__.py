@@ -5,7 +5,7 @@ of which holds one number, or two or four that are neighbours along the depth. A
 
     PER_WORD          the numbers in a word
     HEADER_WORDS      words ahead of each run, for the format's own use
-    STEP              the words that `add_products` takes at once: 1 or 2
+    STEP              the words that a tile takes at once: up to 2 by `add_products`, and a third as float32
     TILE_ROWS         the most rows of sums that leave enough registers for the operands
     FETCHES_AHEAD     whether the next block of A fits in the cache beside this one and B
     pack              copy a block into a Layout
@@ -14,5 +14,5 @@ of which holds one number, or two or four that are neighbours along the depth. A
     add_products      sums + a's words times a panel's
     finish            the sums as floats
 
-The integer formats have a little more, for scaling.py.
+The formats that scale their runs have a little more, for scaling.py.
 """

@@ -1,4 +1,4 @@
-"""What the integer formats share: each run is measured, and multiplied by a gain before it is rounded.
+"""What several formats share: each run is measured, and multiplied by a gain as it is packed.
 
 A run's header has the value of one unit, and a term of the run's own that the format takes off each sum.
 The format has:
@@ -46,9 +46,13 @@ def _int32s_to_floats(builder: Any, x: Any) -> Any:
 
 
 @helper
+def times_units(sums: Vec, a: int, b: int) -> Vec:
+    return sums * load_like(b + 4 * PANEL * UNIT, PANEL, sums) * spread_like(a + 4 * UNIT, sums)
+
+
+@helper
 def scaled_back(sums: Vec, a: int, b: int) -> Vec:
-    units_of_b = load_like(b + 4 * PANEL * UNIT, PANEL, sums)
-    return _int32s_to_floats(sums) * units_of_b * spread_like(a + 4 * UNIT, sums)
+    return times_units(_int32s_to_floats(sums), a, b)
 
 
 @helper
