@@ -4,7 +4,7 @@
 
 Both sides go from text to results with the same untrained LSTM, whose vocabulary is the commonest words of
 the two files, and their log probabilities must agree. Each side has a process of its own. The peer's fastest
-two ways are found on a part of the work, and then timed in turns with rnnlm on all of it.
+two ways are found on the whole work, and then timed in turns with rnnlm.
 """
 
 import argparse
@@ -35,7 +35,7 @@ JOBS = {
     "sample": "sample",
 }
 SAMPLED_TOKENS = 3000
-TRIAL_SHARE = 8  # the peer's ways are tried on one line in this many
+PAUSE = 0.2  # seconds before a turn, since the other side's threads spin for a while after their work
 
 # In each contender's process: its ways of doing the current job.
 _ways: dict[str, Callable[[], float]] = {}
@@ -79,9 +79,9 @@ def command_speed(path: Path, device: str, precision: str, job: str, lines: list
     return count_tokens(lines) / run_command(*words, *options, text)[0]
 
 
-def timed(way: str) -> tuple[float, float]:
+def timed(way: str, pause: float) -> tuple[float, float]:
     """The seconds that the job takes, and its result."""
-    time.sleep(0.05)  # The other side's threads spin for a while after their work.
+    time.sleep(pause)
     started = time.perf_counter()
     result = _ways[way]()
     return time.perf_counter() - started, result
@@ -102,20 +102,24 @@ class Contest:
         share = min(1.0, self.args.gigaflops * 1e9 / (flops * count_tokens(lines)))
         lines, sampled = lines[: math.ceil(share * len(lines))], max(160, round(share * SAMPLED_TOKENS))
 
-        def speed(way: str, lines: list[str]) -> float:
-            seconds, results[way] = (self.ours if way == "rnnlm" else self.theirs).submit(timed, way).result()
+        def speed(way: str, pause: float = 0.0) -> float:
+            side = self.ours if way == "rnnlm" else self.theirs
+            seconds, results[way] = side.submit(timed, way, pause).result()
             return (results[way] if job == "sample" else count_tokens(lines)) / seconds
 
-        part = lines[::TRIAL_SHARE] if self.args.device == "cpu" else lines
-        ways = self.theirs.submit(prepare_peer, *settings, part, sampled // TRIAL_SHARE).result()
-        trials = {way: max(speed(way, part) for _ in range(2)) for way in ways}
+        ways = self.theirs.submit(prepare_peer, *settings, lines, sampled).result()
+        trials = {}
+        for way in ways:
+            trials[way] = speed(way)
+            # The first run may have compiled. Any other that is far behind cannot catch up.
+            if "compile" in way or trials[way] > max(trials.values()) / 2:
+                trials[way] = max(trials[way], speed(way))
         print(path.stem, precision, job, {way: round(rate) for way, rate in trials.items()}, file=sys.stderr)
         finalists = sorted(trials, key=trials.__getitem__)[-2:]
 
-        self.theirs.submit(prepare_peer, *settings, lines, sampled).result()
         self.device = self.ours.submit(prepare_rnnlm, *settings, lines, sampled).result()
-        speed("rnnlm", lines)
-        rounds = [[speed(way, lines) for way in ("rnnlm", *finalists)] for _ in range(self.args.rounds)]
+        speed("rnnlm")
+        rounds = [[speed(way, PAUSE) for way in ("rnnlm", *finalists)] for _ in range(self.args.rounds)]
         ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
         best, way = max(zip(theirs, finalists, strict=True))
         tolerance = 1e-5 if precision == "float32" else 1e-2

@@ -5,7 +5,10 @@ Under a large vocabulary, normalising is nearly all the work. In prose this spar
 
 import numpy as np
 
+from rnnlm.arithmetic import round_up
+from rnnlm.backend.feed import Fields
 from rnnlm.backend.formula import same
+from rnnlm.backend.program import Program
 from rnnlm.evaluation.evaluator import PADDING, Evaluator, Scores
 from rnnlm.evaluation.perplexity import Passage
 from rnnlm.model.graph import Graph
@@ -15,6 +18,7 @@ from rnnlm.model.outputs.softmax import target_logits
 from rnnlm.model.parameters import Weights
 
 FEWEST_WORDS = 8192
+LAST_BATCH_MULTIPLE = 96  # rows
 
 
 def repays_sharing(graph: Graph, weights: Weights) -> bool:
@@ -37,12 +41,10 @@ class PrefixEvaluator(Evaluator):
     ) -> None:
         backend, output, rows = weights.backend, graph.output, shape.rows
         assert output.logit_tensors is not None
-        fields = {"places": ((rows, 1), np.uint32)}
-        self.network = Network(graph, weights, phase, shape, None, fields, precompute_inputs)
-        self._output = Network(graph, weights, phase, Shape(rows, 1), None, fields)
+        self.network = Network(graph, weights, phase, shape, None, _places(rows), precompute_inputs)
         # The queue is a ring. The row after it takes the tokens that do not join.
         self._rows, self._ring_size = rows, 2 * rows
-        ring = backend.zeros(self._ring_size + 1, output.input_sizes[0])
+        self._ring = ring = backend.zeros(self._ring_size + 1, output.input_sizes[0])
         with backend.record() as self.program:
             context = self.network.context
             x = context.zeros(ring.shape[1])
@@ -51,9 +53,7 @@ class PrefixEvaluator(Evaluator):
             backend.map(
                 same, context.logprob, target_logits(context, backend.operand(x), output.logit_tensors)
             )
-        with backend.record() as self._normalising:
-            context = self._output.context
-            output.predict(context, backend.operand(backend.take(ring, context.fed["places"])), None)
+        self._outputs = {rows: self._record_output(rows)}
 
     def begin(self, scores: Scores) -> None:
         self._first = first_with_history(scores.passage)
@@ -78,15 +78,31 @@ class PrefixEvaluator(Evaluator):
             scores.logprobs = self._normalised[self._first] + (logits - logits[self._first])
 
     def _normalise(self, scores: Scores) -> None:
-        output, (positions, self._queue) = self._output, np.split(self._queue, [self._rows])
-        output.feed.host["places"][:, 0] = self._head + np.arange(self._rows)
+        positions, self._queue = np.split(self._queue, [self._rows])
+        rows = min(self._rows, round_up(len(positions), LAST_BATCH_MULTIPLE))
+        output, program = self._outputs.get(rows) or self._outputs.setdefault(rows, self._record_output(rows))
+        output.feed.host["places"][:, 0] = self._head + np.arange(rows)
         output.batch.targets[: len(positions), 0] = scores.passage.targets[positions]
         output.feed.send()
-        self._normalising.run()
+        program.run()
         self._normalised[positions] = output.context.backend.download(output.context.logprob)[
             : len(positions), 0
         ]
         self._head = (self._head + self._rows) % self._ring_size
+
+    def _record_output(self, rows: int) -> tuple[Network, Program]:
+        graph, body = self.network.graph, self.network.context
+        output = Network(graph, body.weights, body.phase, Shape(rows, 1), None, _places(rows))
+        backend, context = body.backend, output.context
+        with backend.record() as program:
+            graph.output.predict(
+                context, backend.operand(backend.take(self._ring, context.fed["places"])), None
+            )
+        return output, program
+
+
+def _places(rows: int) -> Fields:
+    return {"places": ((rows, 1), np.uint32)}
 
 
 def first_with_history(passage: Passage) -> np.ndarray:
