@@ -1,6 +1,7 @@
 """train.init_from."""
 
 import shutil
+import tomllib
 
 import numpy as np
 import pytest
@@ -106,3 +107,15 @@ def test_the_source_may_move_or_go_but_not_be_another(project):
     assert len(project.train("run", f"train.init_from={moved}", "train.epochs=2")) == 2
     shutil.rmtree(moved)
     assert len(project.train("run", source)) == 3
+
+
+def test_inherited_words_do_not_count_as_the_new_texts_rare_words(project):
+    (project.path / "train.txt").write_text(generate_text(50, seed=3) + " ".join(f"x{k}" for k in range(500)))
+    _, source = start_from(project)
+    (project.path / "train.txt").write_text(generate_text(400, seed=4))
+    project.train("adapted", source, *FROZEN)
+    project.train("alone", *FROZEN)
+    adapted, alone = (
+        tomllib.loads((project.path / name / "config.toml").read_text()) for name in ("adapted", "alone")
+    )
+    assert adapted["train"]["weight_decay"] == alone["train"]["weight_decay"] < 0.6

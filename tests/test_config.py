@@ -173,6 +173,16 @@ def test_a_text_that_overfits_gets_no_layer_norm_and_a_longer_second_moment(load
     assert (config.model.layer_norm, config.train.betas) == (normed, (0.9, 0.99) if normed else (0.5, 0.999))
 
 
+@pytest.mark.parametrize(
+    ("words", "unseen", "decay"),
+    [(500, 0, 0.1), (15_000, 0, 0.1), (62_500, 0, 0.2), (900_000, 0, 0.3), (900_000, 837_500, 0.2)],
+)
+def test_weight_decay_rises_with_the_texts_rare_words(load, words, unseen, decay):
+    text = TextSize(10**6, 1000, words, "word", unseen)
+    assert resolved(load(), text).config().train.weight_decay == decay
+    assert resolved(load("train.weight_decay=0.07"), text).config().train.weight_decay == 0.07
+
+
 def test_adapting_is_gentler_and_longer(load):
     text = TextSize(50_000, 1000, 80_000, "word")
     new, adapted = (resolved(load(*keys), text).config().train for keys in ([], ["train.init_from=general"]))

@@ -13,6 +13,7 @@ class TextSize(NamedTuple):
     valid_tokens: int
     vocabulary: int
     unit: Unit
+    unseen: int = 0  # entries of the vocabulary that the training text lacks
 
 
 class _Recipe(NamedTuple):
@@ -45,6 +46,8 @@ _CHARACTER_RECIPES = (
     _Recipe(1_000_000_000, 128, 2048, 0.0, 0.0, 0.0, 256, 0.002, 0.01, 1),
 )
 _OVERFITTING_SIZES = range(100_000, 4_000_000)  # tokens
+_AMPLE_TOKENS_PER_WORD = 64  # on average, over the text's different words
+_MOST_RARITY = 3.0
 _ADAPTING_LRATE = 0.001
 _FEWEST_STEPS_IN_A_PASS = 32
 _SHORTEST_EPOCH = 2_000_000  # tokens, where a pass is cut into several
@@ -66,6 +69,7 @@ def choose_defaults(settled: Values, text: TextSize) -> Values:
         # A new model's rate wipes out what this one knows. At a lower one, a short text needs more passes.
         passes = max(recipe.passes, min(24, 1_000_000 / text.tokens))
         recipe = recipe._replace(lrate=min(recipe.lrate, _ADAPTING_LRATE), passes=passes)
+    recipe = recipe._replace(weight_decay=recipe.weight_decay * _rarity(text))
     chosen = {} if settled.get("model.layers") else _model(recipe, text, settled)
     chosen |= _optimisation(recipe, text, chosen | settled)
     return chosen | _duration(recipe, text, FIXED_DEFAULTS | chosen | settled, settled)
@@ -74,6 +78,12 @@ def choose_defaults(settled: Values, text: TextSize) -> Values:
 def _overfits(text: TextSize) -> bool:
     """Whether overfitting limits the model, more than the number of steps does."""
     return text.unit not in ("char", "byte") and text.tokens in _OVERFITTING_SIZES
+
+
+def _rarity(text: TextSize) -> float:
+    """The factor on weight decay. Without it, a model learns the contexts of rare words by heart."""
+    shortfall = _AMPLE_TOKENS_PER_WORD * (text.vocabulary - text.unseen) / text.tokens
+    return min(_MOST_RARITY, max(1.0, math.sqrt(shortfall)))
 
 
 def _model(recipe: _Recipe, text: TextSize, settled: Values) -> Values:

@@ -178,7 +178,8 @@ class Datasets:
         return cls(train, valid, test, files, digests)
 
     def size(self, vocabulary: Vocabulary) -> TextSize:
-        return TextSize(self.train.tokens, self.valid.tokens, len(vocabulary), vocabulary.unit)
+        unseen = int(np.count_nonzero(vocabulary.text_counts == 0))
+        return TextSize(self.train.tokens, self.valid.tokens, len(vocabulary), vocabulary.unit, unseen)
 
 
 @dataclass
