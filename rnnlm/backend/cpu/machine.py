@@ -18,8 +18,8 @@ NATIVE_BFLOAT16, VNNI = "avx512bf16" in _FEATURES, "avx512vnni" in _FEATURES
 WIDTH = 16 if "avx512f" in _FEATURES else 8 if "avx" in _FEATURES else 4  # floats in a register
 PANEL = WIDTH * (2 if X86 and WIDTH < 16 else 4)  # columns in a product's tile of sums
 
-# Zen 5, which alone has both of these, adds two whole registers in the cycle in which it multiplies two.
-SPARE_ADDERS = {"sse4a", "avx512vp2intersect", "avx512f"} <= _FEATURES
+# Zen 5, the first of AMD's with VP2INTERSECT, adds two registers in the cycle in which it multiplies two.
+SPARE_ADDERS = {"sse4a", "avx512vp2intersect"} <= _FEATURES
 
 
 def fastest_precision(features: Set[str] = _FEATURES) -> str:
