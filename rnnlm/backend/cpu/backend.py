@@ -25,8 +25,8 @@ from rnnlm.backend.recurrence import Recurrence, Step
 NUMBER_FORMATS = {"float32": float32, "bfloat16": bfloat16, "int16": int16, "int8": int8}
 # What can stay in a core's second-level cache beside the other operands, in bytes.
 CACHED_BYTES = 2**19 if machine.WIDTH == 16 else 2**18
-# A smaller B does not repay the packing of A.
-LEAST_WINOGRAD_ELEMENTS = 2**18
+# Of B. A model with none so large is quick anyway, and is spared two seconds of compiling.
+LEAST_WINOGRAD_ELEMENTS = 2**21
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Turns LLVM IR into machine code, which is cached on disk, and loads it."""
 
 import functools
+import gc
 import hashlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite
@@ -31,12 +33,25 @@ def code_address(description: str, parameters: int, emit: Emitter) -> int:
             symbol = "rnnlm_" + hashlib.sha256(key.encode()).hexdigest()[:24]
             if (code := cache.recall("cpu", key)) is None:
                 cache.announce_compiling("processor")
-                code = target_machine().emit_object(optimised_module(symbol, parameters, emit))
+                with _without_collecting():
+                    code = target_machine().emit_object(optimised_module(symbol, parameters, emit))
                 cache.remember("cpu", key, code)
             _engine().add_object_file(binding.ObjectFileRef.from_data(code))
             _engine().finalize_object()
             _addresses[description] = _engine().get_function_address(symbol)
         return _addresses[description]
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Numba makes a great many objects and keeps them, so looking for garbage only takes time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def optimised_module(symbol: str, parameters: int, emit: Emitter) -> Any:

@@ -65,29 +65,29 @@ def _fetch_next(cursor: Cursor) -> Cursor:
 
 
 @helper
-def _add_to_row(sums: Vec, row: int, tile: Tile, word: int, number_format: ModuleType) -> Vec:
-    a, b = tile.a + row * tile.a_pitch + 4 * word, tile.b + 4 * PANEL * word
-    added = number_format.add_products(sums, a, b)
-    # Under a mask a sum stays in its register. Otherwise LLVM moves it to a factor's, and runs out of them.
-    return first_from(tile.c.columns, added, sums) if number_format.STEP == 3 else added
-
-
-@helper
 def _add_to_rows(sums: Vec, tile: Tile, word: int, number_format: ModuleType) -> Vec:
+    a, pitch, b = tile.a + 4 * word, tile.a_pitch, tile.b + 4 * PANEL * word
     return (
-        _add_to_row(sums[0], 0, tile, word, number_format),
-        _add_to_row(sums[1], 1, tile, word, number_format),
-        _add_to_row(sums[2], 2, tile, word, number_format),
-        _add_to_row(sums[3], 3, tile, word, number_format),
-        _add_to_row(sums[4], 4, tile, word, number_format),
-        _add_to_row(sums[5], 5, tile, word, number_format),
+        number_format.add_products(sums[0], a, b),
+        number_format.add_products(sums[1], a + pitch, b),
+        number_format.add_products(sums[2], a + 2 * pitch, b),
+        number_format.add_products(sums[3], a + 3 * pitch, b),
+        number_format.add_products(sums[4], a + 4 * pitch, b),
+        number_format.add_products(sums[5], a + 5 * pitch, b),
     )
 
 
 @helper
-def _add_step(sums: Vec, tile: Tile, word: int, number_format: ModuleType) -> Vec:
-    sums = _add_to_rows(sums, tile, word, number_format)
-    return _add_to_rows(sums, tile, word + 2, float32) if number_format.STEP == 3 else sums
+def _masked(columns: int, sums: Vec, before: Vec) -> Vec:
+    """Under a mask a sum stays in its register. Otherwise LLVM moves it to a factor's, and runs short."""
+    return (
+        first_from(columns, sums[0], before[0]),
+        first_from(columns, sums[1], before[1]),
+        first_from(columns, sums[2], before[2]),
+        first_from(columns, sums[3], before[3]),
+        first_from(columns, sums[4], before[4]),
+        first_from(columns, sums[5], before[5]),
+    )
 
 
 @helper
@@ -105,15 +105,17 @@ def _sum_rows(zeros: Vec, tile: Tile, upcoming: Cursor, number_format: ModuleTyp
             prefetch(next_b + 2 * tile.next_b_pace)
             if unrolled > 3:
                 prefetch(next_b + 3 * tile.next_b_pace)
-        sums = _add_step(sums, tile, word, number_format)
+        before, sums = sums, _add_to_rows(sums, tile, word, number_format)
         if number_format.STEP == 1:
-            sums = _add_step(sums, tile, word + 1, number_format)
-        if unrolled > 3:
-            sums = _add_step(sums, tile, word + 2, number_format)
+            sums = _add_to_rows(sums, tile, word + 1, number_format)
+        if number_format.STEP == 3:
+            sums = _add_to_rows(_masked(tile.c.columns, sums, before), tile, word + 2, float32)
+        else:
+            sums = _add_to_rows(sums, tile, word + 2, number_format)
         if number_format.STEP == 1:
-            sums = _add_step(sums, tile, word + 3, number_format)
-    for word in range(unrolled_end, tile.words, number_format.STEP):
-        sums = _add_step(sums, tile, word, number_format)
+            sums = _add_to_rows(sums, tile, word + 3, number_format)
+    for word in range(unrolled_end, tile.words if unrolled > 3 else 0, number_format.STEP):
+        sums = _add_to_rows(sums, tile, word, number_format)
     return sums, upcoming
 
 
@@ -174,8 +176,8 @@ def _narrow_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cur
         if word % UNROLLED == 0:
             upcoming = _fetch_next(upcoming)
         upper, lower = (
-            _add_step(upper, tile, word, number_format),
-            _add_step(lower, last, word, number_format),
+            _add_to_rows(upper, tile, word, number_format),
+            _add_to_rows(lower, last, word, number_format),
         )
     _store_rows(skipped, upper, tile, number_format)
     _store_rows(6, lower, last, number_format)
@@ -209,12 +211,6 @@ def multiply_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cu
 
 
 @helper
-def _add_words(sums: Vec, a: int, b: int, number_format: ModuleType) -> Vec:
-    sums = number_format.add_products(sums, a, b)
-    return float32.add_products(sums, a + 8, b + 8 * PANEL) if number_format.STEP == 3 else sums
-
-
-@helper
 def multiply_row(
     c: Matrix, a: int, b: int, panel_stride: int, words: int, accumulate: bool, number_format: ModuleType
 ) -> None:
@@ -222,10 +218,17 @@ def multiply_row(
     b1, b2, b3 = b + panel_stride, b + 2 * panel_stride, b + 3 * panel_stride
     s0 = s1 = s2 = s3 = zero_panel()
     for word in range(0, words, number_format.STEP):
-        s0 = _add_words(s0, a + 4 * word, b + 4 * PANEL * word, number_format)
-        s1 = _add_words(s1, a + 4 * word, b1 + 4 * PANEL * word, number_format)
-        s2 = _add_words(s2, a + 4 * word, b2 + 4 * PANEL * word, number_format)
-        s3 = _add_words(s3, a + 4 * word, b3 + 4 * PANEL * word, number_format)
+        s0 = number_format.add_products(s0, a + 4 * word, b + 4 * PANEL * word)
+        s1 = number_format.add_products(s1, a + 4 * word, b1 + 4 * PANEL * word)
+        s2 = number_format.add_products(s2, a + 4 * word, b2 + 4 * PANEL * word)
+        s3 = number_format.add_products(s3, a + 4 * word, b3 + 4 * PANEL * word)
+        if number_format.STEP == 3:
+            third, offset = a + 4 * (word + 2), 4 * PANEL * (word + 2)
+            s0, s1 = float32.add_products(s0, third, b + offset), float32.add_products(s1, third, b1 + offset)
+            s2, s3 = (
+                float32.add_products(s2, third, b2 + offset),
+                float32.add_products(s3, third, b3 + offset),
+            )
     _store(c.address, PANEL, number_format.finish(s0, a, b), accumulate)
     _store(c.address + 4 * PANEL, PANEL, number_format.finish(s1, a, b1), accumulate)
     _store(c.address + 8 * PANEL, PANEL, number_format.finish(s2, a, b2), accumulate)
