@@ -125,6 +125,15 @@ def products_on(backend, a, b):
     return np.stack([*results.values()]).astype(np.float64) / 2
 
 
+def assert_only_its_row_is_spoilt(backend, bad):
+    a, b = np.ones((5, 40)), np.ones((40, 20))
+    a[1, 7], a[2] = bad, 0
+    results = products_on(backend, a, b)
+    assert not np.isfinite(results[:, 1]).any()
+    expected = np.tile([[40], [0], [40]], (4, 1, 20))
+    np.testing.assert_allclose(results[:, [0, 2, 3]], expected, rtol=1e-3, atol=1e-20)
+
+
 def open_cpu(precision, threads=3):
     """It uses its threads on small arrays too."""
     backend = CpuBackend(precision, threads)

@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from networks import MODELS, PRODUCT_SIZES, assert_close, make_graph, open_cpu, products_on, train_briefly
+from networks import (
+    MODELS,
+    PRODUCT_SIZES,
+    assert_close,
+    assert_only_its_row_is_spoilt,
+    make_graph,
+    open_cpu,
+    products_on,
+    train_briefly,
+)
 from tiny_models import save_tiny_model
 
 import rnnlm
@@ -45,11 +54,7 @@ def test_the_largest_sums_do_not_overflow(depth, size):
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
 def test_a_number_out_of_range_spoils_its_own_row_and_no_other(bad):
-    a, b = np.ones((5, 40)), np.ones((40, 20))
-    a[1, 7], a[2] = bad, 0
-    results = products(a, b)
-    assert not np.isfinite(results[:, 1]).any()
-    np.testing.assert_allclose(results[:, [0, 2, 3]], np.tile([[40], [0], [40]], (4, 1, 20)), rtol=1e-3)
+    assert_only_its_row_is_spoilt(open_cpu("int16"), bad)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -6,6 +6,7 @@ from networks import (
     MODELS,
     PRODUCT_SIZES,
     assert_close,
+    assert_only_its_row_is_spoilt,
     make_batch,
     make_graph,
     make_weights,
@@ -67,11 +68,7 @@ def test_each_row_and_column_has_a_scale_of_its_own():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
 def test_a_number_out_of_range_spoils_its_own_row_and_no_other(bad):
-    a, b = np.ones((5, 40)), np.ones((40, 20))
-    a[1, 7], a[2] = bad, 0
-    results = products(a, b)
-    assert not np.isfinite(results[:, 1]).any()
-    np.testing.assert_allclose(results[:, [0, 2, 3]], np.tile([[40], [0], [40]], (4, 1, 20)), atol=1e-20)
+    assert_only_its_row_is_spoilt(open_cpu("float32"), bad)
 
 
 def test_the_number_of_threads_changes_nothing():
