@@ -6,8 +6,9 @@ from types import ModuleType
 
 from rnnlm.backend.cpu.arguments import Matrix, Work, at, part
 from rnnlm.backend.cpu.backend import NUMBER_FORMATS, CpuBackend
+from rnnlm.backend.cpu.fetching import Cursor
 from rnnlm.backend.cpu.machine import PANEL
-from rnnlm.backend.cpu.tiles import Cursor, Tile, multiply_tile
+from rnnlm.backend.cpu.tiles import Tile, multiply_tile
 
 ROUNDS, WORDS = 4000, 128
 

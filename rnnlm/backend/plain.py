@@ -199,6 +199,9 @@ class Backend:
         self._branches += 1
         return self._marking(branch=self._branches)
 
+    def expect(self, *arrays: Array) -> None:
+        """Hint that these are used just after the next product, and have a row for each of its rows."""
+
     def training_step(self) -> AbstractContextManager[None]:
         """The products within are in `step_precision`, which may be coarser than `precision`."""
         return nullcontext()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rnnlm.backend.formula import Formula, Value, where
+from rnnlm.backend.formula import Formula, Value, add, where
 from rnnlm.backend.program import Array
 
 if TYPE_CHECKING:
@@ -98,28 +98,32 @@ class Recurrence(abc.ABC):
             x[:, start : start + self.units] for x in arrays for start in range(0, x.shape[1], self.units)
         ]
 
+    def saved_rows(self, step: int) -> list[Array]:
+        return [x[step * self.sequences : (step + 1) * self.sequences] for x in self.saved or ()]
+
     def saved_parts(self, step: int) -> list[Array]:
-        rows = slice(step * self.sequences, (step + 1) * self.sequences)
-        return [] if self.saved is None else self.parts(*(x[rows] for x in self.saved))
+        return self.parts(*self.saved_rows(step))
 
 
 class FusedRecurrence(Recurrence):
     """One product and one formula a step, with P = H. A GPU runs the whole window in one kernel."""
 
     def start_forward(self, backend: "Backend") -> Step:
-        formula, biases = forward_formula(self.cell, self.saved is not None), self.parts(*self.biases)
+        summed = not self.cell.separate
+        formula, biases = forward_formula(self.cell, self.saved is not None, summed), self.parts(*self.biases)
         keep, from_input, output, h = map(
             self.by_step, (self.keep, self.from_input, self.output, self.previous)
         )
         next_keep, next_h = self.by_next_step(backend, self.keep), self.by_next_step(backend, self.previous)
-        from_h = backend.zeros(*from_input[0].shape)
+        from_h = [] if summed else [backend.zeros(*from_input[0].shape)]
         backend.map(kept, h[0], keep[0], self.state[0])
 
         def step(t: int) -> None:
-            backend.matmul(from_h, h[t], self.transposed_weight)
+            gates = [from_input[t], *from_h]
+            backend.expect(*gates[:-1], *self.saved_rows(t)[1:], output[t], next_h[t])
+            backend.matmul(gates[-1], h[t], self.transposed_weight, accumulate=summed)
             outputs = [output[t], next_h[t], *self.state, *self.saved_parts(t)]
-            gates = self.parts(from_input[t], from_h)
-            backend.map(formula, outputs, keep[t], next_keep[t], *gates, *biases, *self.state)
+            backend.map(formula, outputs, keep[t], next_keep[t], *self.parts(*gates), *biases, *self.state)
 
         return step
 
@@ -133,6 +137,7 @@ class FusedRecurrence(Recurrence):
             outputs = d_state + self.parts(*d_sets[t])
             backend.map(formula, outputs, next_keep[t], d_outputs[t], d_h, *d_state, *self.saved_parts(t))
             if t:
+                backend.expect(*self.saved_rows(t - 1), d_outputs[t - 1])
                 backend.matmul(d_h, d_sets[t][-1], weight)
 
         return step
@@ -148,19 +153,21 @@ def kept(keep: Value, x: Value) -> Value:
 
 
 @functools.cache
-def forward_formula(cell: Cell, saving: bool) -> Formula:
-    """(keep, next keep, from input, from h, biases, state) -> (output, next step's h, state, saved)."""
+def forward_formula(cell: Cell, saving: bool, summed: bool = False) -> Formula:
+    """(keep, next keep, from input, from h, biases, state) -> (output, next step's h, state, saved).
+
+    If they are `summed`, the two sets of gates come as one.
+    """
     gates = cell.gates
 
     def cell_forward(keep: Value, keep_next: Value, *values: Value) -> tuple[Value, ...]:
-        from_input, from_h, biases = (
-            values[:gates],
-            values[gates : 2 * gates],
-            values[2 * gates : -cell.states],
+        from_input, from_h, *biases = (
+            values[first : first + gates] for first in range(0, len(values) - cell.states, gates)
         )
-        from_input = tuple(x + bias for x, bias in zip(from_input, biases[:gates], strict=True))
+        if not summed:  # or else these two are the sum and its bias, which the cell adds up
+            from_input = tuple(map(add, from_input, biases[0]))
         if cell.separate:
-            from_h = tuple(x + bias for x, bias in zip(from_h, biases[gates:], strict=True))
+            from_h = tuple(map(add, from_h, biases[1]))
         state, saved = cell.forward(from_input, from_h, [kept(keep, x) for x in values[-cell.states :]])
         return state[0], kept(keep_next, state[0]), *state, *(saved if saving else ())
 

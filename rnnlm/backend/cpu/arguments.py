@@ -41,11 +41,15 @@ class Matrix(NamedTuple):
     column_stride: int
 
 
+def address_of(x: np.ndarray) -> int:
+    return x.ctypes.data
+
+
 def matrix_of(x: np.ndarray | None) -> Matrix:
     if x is None:
         return Matrix(0, 0, 0, 0, 0)
     rows, columns = x.shape
-    return Matrix(x.ctypes.data, rows, columns, x.strides[0] * (rows > 1), x.strides[1] * (columns > 1))
+    return Matrix(address_of(x), rows, columns, x.strides[0] * (rows > 1), x.strides[1] * (columns > 1))
 
 
 @helper

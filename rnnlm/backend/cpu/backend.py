@@ -10,8 +10,8 @@ import numpy as np
 
 from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend.cpu import grouped, machine, products, row_kernels, softmax
-from rnnlm.backend.cpu.arguments import Kernel, Work, aligned_zeros, compiled, matrix_of
-from rnnlm.backend.cpu.elementwise import Operand, apply_formula, formula_code
+from rnnlm.backend.cpu.arguments import Kernel, Work, address_of, aligned_zeros, compiled
+from rnnlm.backend.cpu.elementwise import apply_formula, describe, formula_code
 from rnnlm.backend.cpu.formats import bfloat16, float32, int8, int16, winograd
 from rnnlm.backend.cpu.grouped import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.packing import BLOCK_ROWS
@@ -53,6 +53,7 @@ class CpuBackend(Backend):
         self._format = NUMBER_FORMATS[self.precision]
         self._crew = Crew()
         self._by_sequences = False
+        self._expected: Array = None
         self._scratch = self.zeros(self.threads, products.SCRATCH_BYTES // 4)
         self._shared_panels = self.allocate(2**23, np.float32)  # only what is used takes memory
 
@@ -82,6 +83,9 @@ class CpuBackend(Backend):
         finally:
             self._format = NUMBER_FORMATS[self.precision]
 
+    def expect(self, *arrays: Array) -> None:
+        self._expected = np.array([(address_of(x), x.strides[0]) for x in arrays], np.int64)
+
     def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
         self._elementwise(formula.__name__, formula, as_list(outputs), inputs, as_list(outputs)[0].shape)
 
@@ -100,11 +104,7 @@ class CpuBackend(Backend):
         accumulate: bool = False,
     ) -> None:
         arrays, indexed, selection = unwrap_rows([*outputs, *inputs])
-        assert all(x.shape[1] == 1 or x.strides[1] == 4 for x in arrays)
-        kinds = tuple(
-            Operand(x.dtype == np.uint32, x.shape[1] == 1, by_id)
-            for x, by_id in zip(arrays, indexed, strict=True)
-        )
+        kinds, places = describe(arrays, indexed)
         (rows, columns), (ids, count) = shape, selection or (None, None)
         threads = self._threads_for(rows * columns * (len(arrays) if axis is None else 1))
         work = Work.of(
@@ -114,7 +114,7 @@ class CpuBackend(Backend):
             code=formula_code(
                 formula, kinds[: len(outputs)], kinds[len(outputs) :], axis, accumulate and axis == 1
             ),
-            operands=np.array([(m.address, m.row_stride) for m in map(matrix_of, arrays)], np.int64),
+            operands=places,
             rows=rows,
             columns=columns,
             ids=ids,
@@ -199,12 +199,14 @@ class CpuBackend(Backend):
             a_sums=a_sums,
             second_c=second and second[0],
             second_panels=second and self.pack(second[1]).panels,
+            expected=self._expected,
             scratch=self._scratch,
             accumulate=accumulate,
             threads_down=threads_down,
             number_format=number_format,
         )
         self.launch("matmul", work)
+        self._expected = None
 
     def gather(self, out: Array, table: Array, ids: Array) -> None:
         self._start("gather", row_kernels.gather, out.size, out=out, table=table, ids=ids)

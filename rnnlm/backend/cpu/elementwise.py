@@ -5,18 +5,19 @@ code is written straight from the trace as LLVM IR, since a model has dozens of 
 """
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from llvmlite import ir
+import numpy as np
 from numba.core import cgutils
 
 from rnnlm.backend.cpu import simd
-from rnnlm.backend.cpu.arguments import Matrix, at, share
+from rnnlm.backend.cpu.arguments import Matrix, at, matrix_of, share
 from rnnlm.backend.cpu.compiling import Library, emit_call
 from rnnlm.backend.cpu.linking import LONG, code_address
 from rnnlm.backend.cpu.machine import WIDTH
-from rnnlm.backend.cpu.simd import LINE, REALS, WHOLES, read_int32, real, store
+from rnnlm.backend.cpu.simd import FLOAT, INT, LINE, REALS, Vector, read_int32, real, store
 from rnnlm.backend.cpu.system import call_code
 from rnnlm.backend.formula import Formula, Kind, Statement, trace
 
@@ -54,11 +55,24 @@ def apply_formula(
         call_code(code, (operands.address, row, own_id, coming_id, first, end))
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(NamedTuple):
     whole: bool  # uint32
     broadcast: bool  # it has one column
     indexed: bool  # Rows
+    fetched: bool  # ahead of its use
+
+
+def describe(arrays: Sequence[np.ndarray], indexed: Sequence[bool]) -> tuple[tuple[Operand, ...], np.ndarray]:
+    """What `formula_code` and `apply_formula` need to know of the operands."""
+    kinds, places = [], []
+    for x, by_id in zip(arrays, indexed, strict=True):
+        address, _, columns, row_stride, column_stride = matrix_of(x)
+        assert column_stride in (0, 4)
+        streamed = len(arrays) > STREAMS and columns > 1 and row_stride > 0
+        fetched = (by_id or streamed) and (address, row_stride) not in places
+        kinds.append(Operand(x.dtype.kind == "u", columns == 1, by_id, fetched))
+        places.append((address, row_stride))
+    return tuple(kinds), np.array(places, np.int64)
 
 
 @functools.cache
@@ -72,6 +86,9 @@ def formula_code(
     """The address of the code that `apply_formula` calls. A sum along axis 0 always adds to its output."""
     traced = trace(formula, tuple(x.whole for x in inputs), tuple(x.whole for x in outputs))
     operands = outputs + inputs
+    # These are long chains of instructions, which leave the processor idle unless two go side by side.
+    chained = any(statement.operation in ("exp", "sigmoid", "tanh") for statement in traced.statements)
+    span = 2 * WIDTH if chained and axis is None else WIDTH
 
     def emit(
         library: Library, builder: Any, table: Any, row: Any, own_id: Any, coming_id: Any, *ends: Any
@@ -79,21 +96,22 @@ def formula_code(
         starts, upcoming = _row_addresses(builder, operands, table, row, own_id, coming_id)
         sources = {f"x{k}": (x, starts[len(outputs) + k]) for k, x in enumerate(inputs)}
         fixed = {
-            name: simd.real.emit(builder, simd.read_float.emit(builder, start))
-            for name, (x, start) in sources.items()
-            if x.broadcast
+            name: simd.read_float.emit(builder, start) for name, (x, start) in sources.items() if x.broadcast
         }
         sums = cgutils.alloca_once_value(builder, REALS.llvm(None))
 
-        def emit_vector(column: Any, count: Any) -> None:
-            offset, values = builder.mul(column, LONG(4)), dict(fixed)
+        def emit_vector(column: Any, count: Any, width: int) -> None:
+            offset, reals = builder.mul(column, LONG(4)), Vector(FLOAT, width)
+            values = {name: simd.splat(builder, x, width) for name, x in fixed.items()}
             for name, (x, start) in sources.items():
                 if not x.broadcast:
-                    values[name] = simd.load.emit(builder, builder.add(start, offset), count)
-            for start in upcoming:
-                simd.prefetch.emit(builder, builder.add(start, offset))
+                    values[name] = simd.load_like.emit(
+                        builder, builder.add(start, offset), count, reals.llvm(None)
+                    )
+            for start, line in itertools.product(upcoming, range(0, 4 * width, LINE)):
+                simd.prefetch.emit(builder, builder.add(builder.add(start, offset), LONG(line)))
             for statement in traced.statements:
-                values[statement.name] = _emit_statement(library, builder, statement, values)
+                values[statement.name] = _emit_statement(library, builder, statement, values, reals)
             for start, name in zip(starts, traced.results, strict=False):
                 target, result = builder.add(start, offset), values[name]
                 if axis == 1:
@@ -107,12 +125,11 @@ def formula_code(
                 simd.store.emit(builder, target, count, result)
 
         first, end = ends
-        left_over = builder.urem(builder.sub(end, first), LONG(WIDTH))
-        tail = builder.sub(end, left_over)
-        with cgutils.for_range_slice(builder, first, tail, LONG(WIDTH)) as (column, _):
-            emit_vector(column, LONG(WIDTH))
-        with builder.if_then(builder.icmp_signed("!=", left_over, LONG(0))):
-            emit_vector(tail, left_over)
+        tail = builder.sub(end, builder.urem(builder.sub(end, first), LONG(span)))
+        with cgutils.for_range_slice(builder, first, tail, LONG(span)) as (column, _):
+            emit_vector(column, LONG(span), span)
+        with cgutils.for_range_slice(builder, tail, end, LONG(WIDTH)) as (column, _):
+            emit_vector(column, builder.sub(end, column), WIDTH)
         if axis == 1:
             total = simd.total.emit(builder, builder.load(sums))
             if accumulate:
@@ -132,22 +149,24 @@ def _row_addresses(
             simd.read_int64.emit(builder, builder.add(table, LONG(16 * index + field))) for field in (0, 8)
         )
         starts.append(builder.add(address, builder.mul(own_id if operand.indexed else row, stride)))
-        if operand.indexed:
+        if operand.fetched and operand.indexed:
             upcoming.append(builder.add(address, builder.mul(coming_id, stride)))
-        elif len(operands) > STREAMS and not operand.broadcast:
+        elif operand.fetched:
             upcoming.append(builder.add(starts[-1], stride))
     return starts, upcoming
 
 
-def _emit_statement(library: Library, builder: Any, statement: Statement, values: dict[str, Any]) -> Any:
+def _emit_statement(
+    library: Library, builder: Any, statement: Statement, values: dict[str, Any], reals: Vector
+) -> Any:
     _, operation, operands, kind = statement
     if operation == "constant":
-        bits = ir.Constant(WHOLES.llvm, [operands[0]] * WIDTH)
-        return bits if kind is Kind.WHOLE else builder.bitcast(bits, REALS.llvm)
+        bits = reals.of(INT).llvm([operands[0]] * reals.llvm.count)
+        return bits if kind is Kind.WHOLE else builder.bitcast(bits, reals.llvm)
     arguments = [values[name] for name in operands]
     if operation in simd.OPERATORS:
         return simd.emit_operator(builder, operation, *arguments)
     function = getattr(simd, operation)
     if hasattr(function, "emit"):
         return function.emit(builder, *arguments)
-    return emit_call(library, builder, function, [REALS], arguments)
+    return emit_call(library, builder, function, [reals], arguments)

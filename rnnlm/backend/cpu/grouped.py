@@ -65,6 +65,18 @@ def multiply_by_groups(
         (top, bottom), (left, right), (near, far) = spans[height_axis], spans[width_axis], spans[depth_axis]
         own_c, own_a = part(c, top, bottom, left, right), part(a, top, bottom, near, far)
         own_b = part(b, left, right, near, far)
-        arguments = own_c, own_a, own_b, absent, absent, absent, absent, scratch, accumulate, threads_down
+        arguments = (
+            own_c,
+            own_a,
+            own_b,
+            absent,
+            absent,
+            absent,
+            absent,
+            absent,
+            scratch,
+            accumulate,
+            threads_down,
+        )
         call_kernel(multiply, thread, threads, arguments)
         first = end

@@ -10,6 +10,7 @@ from types import ModuleType
 from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend.cpu.arguments import Matrix, at, part, share
 from rnnlm.backend.cpu.compiling import helper
+from rnnlm.backend.cpu.fetching import Cursor, Fetches, cursor_over, moved_to
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
 from rnnlm.backend.cpu.packing import (
     BLOCK_ROWS,
@@ -21,7 +22,7 @@ from rnnlm.backend.cpu.packing import (
     word_count,
 )
 from rnnlm.backend.cpu.simd import LINE, load_like, store, zero_panel
-from rnnlm.backend.cpu.tiles import Cursor, Tile, cursor_over, multiply_row, multiply_tile, tile_height
+from rnnlm.backend.cpu.tiles import Tile, multiply_row, multiply_tile, tile_height
 
 # The largest blocks, beside BLOCK_ROWS. The depth is in words.
 BLOCK_DEPTH = 416
@@ -45,6 +46,7 @@ def multiply(
     a_sums: Matrix,
     second_c: Matrix,
     second_panels: Matrix,
+    expected: Matrix,
     scratch: Matrix,
     accumulate: int,
     threads_down: int,
@@ -53,6 +55,7 @@ def multiply(
     """`panels` is B as `pack_panels` left it, if it has been. `a_sums`, if given, gains A's row sums.
 
     The threads form a grid over C, `threads_down` high. A second product, if given, shares the packing of A.
+    The `expected` arrays, if given, are fetched meanwhile, and otherwise each next block of A.
     """
     workspace, per_word = at(scratch, thread, 0), number_format.PER_WORD
     by_rows = a.column_stride == 4
@@ -72,6 +75,8 @@ def multiply(
         _even_step(end_column - first_column, BLOCK_COLUMNS, PANEL),
         per_word * word_step,
     )
+    first_expected, end_expected = share(c.rows, 1, thread, threads)
+    fetches = Fetches(Cursor(0, 0, 0, 0, 0), expected, first_expected, end_expected)
 
     for column in range(first_column, end_column if own_a.rows else 0, column_step):
         own_c = part(c, first_row, end_row, column, min(column + column_step, end_column))
@@ -96,28 +101,29 @@ def multiply(
                 if next_row >= own_a.rows:
                     next_row, next_depth = 0, depth + depth_step
                 upcoming = part(own_a, next_row, next_row + row_step, next_depth, next_depth + depth_step)
+                fetches = moved_to(fetches.cursor if expected.address else cursor_over(upcoming), fetches)
                 c_block, b_words = part(own_c, row, row + row_step, 0, own_c.columns), packed_b
                 for second in range(2 if second_c.address != 0 and column == 0 else 1):
                     if second:
                         start = first_row + row
                         c_block = part(second_c, start, start + c_block.rows, 0, second_c.columns)
                         b_words = _packed_block(second_panels, column, word, word_step, number_format)
-                    _multiply_block(
+                    fetches = _multiply_block(
                         c_block,
                         packed_a,
                         b_words,
                         min(word_step, words - word),
                         word > 0 or accumulate != 0,
-                        cursor_over(upcoming),
+                        fetches,
                         number_format,
                     )
 
 
 @helper
 def _multiply_block(
-    c: Matrix, a: Layout, b: Layout, words: int, accumulate: bool, upcoming: Cursor, number_format: ModuleType
-) -> None:
-    """Meanwhile each panel's tiles fetch the next panel, and all the tiles fetch `upcoming`."""
+    c: Matrix, a: Layout, b: Layout, words: int, accumulate: bool, fetches: Fetches, number_format: ModuleType
+) -> Fetches:
+    """Meanwhile each panel's tiles fetch the next panel, and all the tiles go on with `fetches`."""
     first_column = 0
     while c.rows == 1 and first_column + 3 * PANEL < c.columns:
         target, panel = part(c, 0, 1, first_column, c.columns), place(b, first_column, 0)
@@ -137,7 +143,8 @@ def _multiply_block(
             )
             target, rows_of_a = part(c, row, end_row, column, c.columns), a.address + row * a.run_stride
             tile = Tile(target, rows_of_a, a.run_stride, panel, words, accumulate, next_b, pace)
-            upcoming, row = multiply_tile(tile, upcoming, number_format), end_row
+            fetches, row = moved_to(multiply_tile(tile, fetches.cursor, number_format), fetches), end_row
+    return fetches
 
 
 @helper

@@ -27,6 +27,9 @@ class Vector(types.Type):
         self.llvm = ir.VectorType(element, width)
         super().__init__(f"vector{width}x{element}")
 
+    def of(self, element: ir.Type) -> "Vector":
+        return Vector(element, self.llvm.count)
+
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
@@ -34,13 +37,13 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-REALS, WHOLES, FLAGS = Vector(FLOAT, WIDTH), Vector(INT, WIDTH), Vector(BIT, WIDTH)
+REALS, WHOLES = Vector(FLOAT, WIDTH), Vector(INT, WIDTH)
 ADDRESS = COUNT = types.int64
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Make `emit(builder, *values)` callable from Numba. A parameter of None takes any vector, and a result
-    of None is of the last argument's type."""
+    """Make `emit(builder, *values)` callable from Numba. A parameter of None takes any vector. A result
+    of None is of the last argument's type, and one of FLOAT or INT is a vector as wide as that."""
 
     def define(emit: Callable[..., Any]) -> Any:
         def name() -> None:
@@ -50,7 +53,7 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
             taken = [
                 actual if wanted is None else wanted for wanted, actual in zip(parameters, given, strict=True)
             ]
-            return (result or taken[-1])(*taken)
+            return (taken[-1].of(result) if isinstance(result, ir.Type) else result or taken[-1])(*taken)
 
         def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
             return emit(builder, *values) or context.get_dummy_value()
@@ -109,6 +112,10 @@ def splat(builder: Any, scalar: Any, width: int) -> Any:
     return shuffle(builder, single, single, [0] * width)
 
 
+def _as_wide(element: ir.Type, x: Any) -> ir.VectorType:
+    return ir.VectorType(element, x.type.count)
+
+
 def _suffix(vector: Any) -> str:
     return f"v{vector.count}f32"
 
@@ -138,16 +145,28 @@ def emit_operator(builder: Any, sign: str, a: Any, b: Any) -> Any:
     return getattr(builder, instructions[whole])(a, b, flags=[] if whole else ["contract"])
 
 
+def _as_vectors(builder: Any, *values: Any) -> list[Any]:
+    """A number among them stands for a vector like the others."""
+    kind = next(x.type for x in values if isinstance(x.type, ir.VectorType))
+    narrow = builder.fptrunc if kind.element == FLOAT else builder.trunc
+    return [x if x.type == kind else splat(builder, narrow(x, kind.element), kind.count) for x in values]
+
+
 def _define_operator(sign: str) -> None:
     function, *instructions = OPERATORS[sign]
 
     def typer(a: Any, b: Any) -> Any:
-        return (a if instructions else FLAGS) if isinstance(a, Vector) and a == b else None
+        vector = a if isinstance(a, Vector) else b
+        if isinstance(vector, Vector) and all(x == vector or isinstance(x, types.Number) for x in (a, b)):
+            return vector if instructions else vector.of(BIT)
+        return None
+
+    def lower(_: Any, builder: Any, __: Any, values: Sequence[Any]) -> Any:
+        return emit_operator(builder, sign, *_as_vectors(builder, *values))
 
     type_callable(function)(lambda context: typer)
-    lower_builtin(function, Vector, Vector)(
-        lambda _, builder, __, values: emit_operator(builder, sign, *values)
-    )
+    for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(function, *kinds)(lower)
 
 
 for _sign in OPERATORS:
@@ -156,17 +175,21 @@ for _sign in OPERATORS:
 real = primitive(REALS, types.float32)(lambda builder, x: splat(builder, x, WIDTH))
 whole = primitive(WHOLES, types.uint32)(lambda builder, x: splat(builder, x, WIDTH))
 positions = primitive(WHOLES)(lambda builder: ir.Constant(WHOLES.llvm, list(range(WIDTH))))
-as_whole = primitive(WHOLES, REALS)(lambda builder, x: builder.bitcast(x, WHOLES.llvm))
-as_real = primitive(REALS, WHOLES)(lambda builder, x: builder.bitcast(x, REALS.llvm))
-to_real = primitive(REALS, None)(lambda builder, x: builder.uitofp(x, REALS.llvm))
-to_whole = primitive(WHOLES, None)(
-    lambda builder, x: (builder.fptoui if x.type == REALS.llvm else builder.zext)(x, WHOLES.llvm)
+as_whole = primitive(INT, None)(lambda builder, x: builder.bitcast(x, _as_wide(INT, x)))
+as_real = primitive(FLOAT, None)(lambda builder, x: builder.bitcast(x, _as_wide(FLOAT, x)))
+to_real = primitive(FLOAT, None)(lambda builder, x: builder.uitofp(x, _as_wide(FLOAT, x)))
+to_whole = primitive(INT, None)(
+    lambda builder, x: (builder.fptoui if x.type.element == FLOAT else builder.zext)(x, _as_wide(INT, x))
 )
-where = primitive(None, FLAGS, None, None)(lambda builder, condition, a, b: builder.select(condition, a, b))
-sqrt = primitive(REALS, REALS)(lambda builder, x: call(builder, f"llvm.sqrt.{_suffix(x.type)}", x.type, x))
-# LLVM does not fuse a product that is used twice.
-multiply_add = primitive(REALS, REALS, REALS, REALS)(
-    lambda builder, *x: call(builder, f"llvm.fmuladd.{_suffix(REALS.llvm)}", REALS.llvm, *x)
+where = primitive(None, None, None, None)(
+    lambda builder, condition, *choices: builder.select(condition, *_as_vectors(builder, *choices))
+)
+sqrt = primitive(None, None)(lambda builder, x: call(builder, f"llvm.sqrt.{_suffix(x.type)}", x.type, x))
+# a + b * x. LLVM does not fuse a product that is used twice.
+add_product = primitive(None, None, None, None)(
+    lambda builder, a, b, x: call(
+        builder, f"llvm.fmuladd.{_suffix(x.type)}", x.type, *_as_vectors(builder, b, x, a)
+    )
 )
 evens = primitive(REALS, REALS, REALS)(lambda builder, a, b: shuffle(builder, a, b, range(0, 2 * WIDTH, 2)))
 odds = primitive(REALS, REALS, REALS)(lambda builder, a, b: shuffle(builder, a, b, range(1, 2 * WIDTH, 2)))
@@ -301,14 +324,14 @@ def maximum(a: Vec, b: Vec) -> Vec:
 @helper
 def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
     """(2^n, 2^f - 1) with e^x = 2^(n + f). For x up to 88; 2^n is 0 below -87.7."""
-    x = maximum(real(-88.0), x)
+    x = maximum(-88.0, x)
     # The low bits get n plus the exponent's bias.
-    shifted = multiply_add(x, real(LOG2_E), real(ROUNDER + 127))
-    f = multiply_add(x, real(LOG2_E), real(ROUNDER + 127) - shifted)
+    shifted = add_product(ROUNDER + 127, LOG2_E, x)
+    f = add_product((ROUNDER + 127) - shifted, LOG2_E, x)
     # The polynomial with the least relative error, 1e-8, for f within a half of zero.
-    high = real(0.00961823749) + f * (real(0.00133907356) + f * real(0.000154035127))
-    rest = f * (real(0.693147188) + f * (real(0.240226498) + f * (real(0.0555035743) + f * high)))
-    return as_real(as_whole(shifted) << whole(23)), rest
+    high = 0.00961823749 + f * (0.00133907356 + f * 0.000154035127)
+    rest = f * (0.693147188 + f * (0.240226498 + f * (0.0555035743 + f * high)))
+    return as_real(as_whole(shifted) << 23), rest
 
 
 @helper
@@ -319,12 +342,12 @@ def exp(x: Vec) -> Vec:
 
 @helper
 def sigmoid(x: Vec) -> Vec:
-    return real(1.0) / (real(1.0) + exp(real(0.0) - maximum(real(-80.0), x)))
+    return 1.0 / (1.0 + exp(0.0 - maximum(-80.0, x)))
 
 
 @helper
 def tanh(x: Vec) -> Vec:
     # Through e^y - 1, which keeps its precision near zero.
-    power, rest = _exp_parts(maximum(real(-20.0), x) * real(-2.0))
-    less_one = power * rest + (power - real(1.0))
-    return less_one / (real(-2.0) - less_one)
+    power, rest = _exp_parts(maximum(-20.0, x) * -2.0)
+    less_one = power * rest + (power - 1.0)
+    return less_one / (-2.0 - less_one)

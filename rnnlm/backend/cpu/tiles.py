@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rnnlm.backend.cpu.arguments import Matrix, part
 from rnnlm.backend.cpu.compiling import helper
+from rnnlm.backend.cpu.fetching import Cursor, fetch_next
 from rnnlm.backend.cpu.formats import float32
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
 from rnnlm.backend.cpu.simd import (
@@ -34,34 +35,6 @@ class Tile(NamedTuple):
     accumulate: bool
     next_b: int  # this tile's share of the next panel, to fetch meanwhile
     next_b_pace: int  # the bytes of it for each word
-
-
-class Cursor(NamedTuple):
-    """A walk through a block of memory, a cache line at a time, to fetch it before it is needed."""
-
-    row: int
-    offset: int
-    row_bytes: int
-    row_stride: int
-    rows_left: int
-
-
-@helper
-def cursor_over(m: Matrix) -> Cursor:
-    if m.column_stride == 4:
-        return Cursor(m.address, 0, 4 * m.columns, m.row_stride, m.rows if m.columns > 0 else 0)
-    return Cursor(m.address, 0, 4 * m.rows, m.column_stride, m.columns)
-
-
-@helper
-def _fetch_next(cursor: Cursor) -> Cursor:
-    row, offset, row_bytes, row_stride, rows_left = cursor
-    if rows_left > 0:
-        prefetch(row + offset)
-        offset += LINE
-        if offset >= row_bytes:
-            row, offset, rows_left = row + row_stride, 0, rows_left - 1
-    return Cursor(row, offset, row_bytes, row_stride, rows_left)
 
 
 @helper
@@ -97,7 +70,7 @@ def _sum_rows(zeros: Vec, tile: Tile, upcoming: Cursor, number_format: ModuleTyp
     unrolled_end = tile.words - tile.words % unrolled
     for word in range(0, unrolled_end, unrolled):
         if number_format.FETCHES_AHEAD:
-            upcoming = _fetch_next(upcoming)
+            upcoming = fetch_next(upcoming)
         next_b = tile.next_b + tile.next_b_pace * word
         prefetch(next_b)
         if 4 * PANEL > LINE:
@@ -174,7 +147,7 @@ def _narrow_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cur
     upper = lower = zeros, zeros, zeros, zeros, zeros, zeros
     for word in range(0, words, number_format.STEP):
         if word % UNROLLED == 0:
-            upcoming = _fetch_next(upcoming)
+            upcoming = fetch_next(upcoming)
         upper, lower = (
             _add_to_rows(upper, tile, word, number_format),
             _add_to_rows(lower, last, word, number_format),
