@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rnnlm.arithmetic import ceil_div, round_up
-from rnnlm.backend.formula import Formula, as_tuple, same
+from rnnlm.backend.formula import Formula, Value, as_tuple, same, where
 from rnnlm.backend.program import Array, Launch, Program
 from rnnlm.backend.recurrence import Recurrence, Step
 from rnnlm.errors import RnnlmError
@@ -69,6 +69,10 @@ def _places(operands: Sequence[Array | Rows]) -> list[tuple[Array, Any]]:
     return [(x, ids if by_id else slice(len(ids))) for x, by_id in zip(arrays, indexed, strict=True)]
 
 
+def _unless_target(logit: Value, word: Value, target: Value) -> Value:
+    return where(word == target, -1e30, logit)
+
+
 def as_list(arrays: Array | Sequence[Array]) -> list[Array]:
     return list(arrays) if isinstance(arrays, list | tuple) else [arrays]
 
@@ -76,6 +80,7 @@ def as_list(arrays: Array | Sequence[Array]) -> list[Array]:
 class Backend:
     row_alignment = 1  # in elements
     logits_per_chunk = 2**25
+    keeps_within_classes = False  # whether grouped products and their softmax leave other columns alone
     asynchronous = False  # whether `Program.run` returns before the work is done
 
     def __init__(self, precision: str = "float32", xp: Any = np) -> None:
@@ -115,6 +120,15 @@ class Backend:
 
     def zeros(self, rows: int, columns: int, dtype: Any = None) -> Array:
         return self.carve(self.allocate(self.extent(rows, columns), dtype or self.real), rows, columns)
+
+    def overlapping_zeros(self, rows: int, columns: int, used: int, dtype: Any = None) -> Array:
+        """For rows that each use only `used` neighbouring columns, starting no earlier than the row before."""
+        if used >= columns:
+            return self.zeros(rows, columns, dtype)
+        pitch = self.pitch(used)
+        memory = self.allocate(rows * pitch + self.pitch(columns), dtype or self.real)
+        strides = pitch * memory.itemsize, memory.itemsize
+        return self.xp.lib.stride_tricks.as_strided(memory, (rows, columns), strides)
 
     def array(self, values: np.ndarray, dtype: Any = None) -> Array:
         array = self.zeros(values.shape[0], values.shape[1], dtype)
@@ -301,6 +315,10 @@ class Backend:
                 job.gradient[...] = odds * job.weights
 
         self.launch("softmax", work)
+
+    def rule_out(self, logits: Array, words: Array, targets: Array) -> None:
+        """Give no chance to a column whose word is its row's target. `words`, [V, 1], are in rising order."""
+        self.map(_unless_target, logits, logits, words.T, targets)
 
     def target_logprobs(self, logprob: Array, x: Array, packed: Any, bias: Array, targets: Array) -> None:
         """logprob = ln softmax(x @ packed + bias) at the targets. `packed` is from `pack`."""

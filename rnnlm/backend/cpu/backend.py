@@ -37,6 +37,7 @@ class Packed:
 
 class CpuBackend(Backend):
     row_alignment = LINE // 4
+    keeps_within_classes = True
     # The least work that is worth a thread, in elements touched. A product's multiply-add counts a sixteenth.
     grain = 4096
     # Enough to repay reading all the recurrent weights. A quarter as many do, if those stay in its cache.
@@ -232,6 +233,9 @@ class CpuBackend(Backend):
         gradient = arguments.pop("gradient")
         assert gradient is None or gradient.ctypes.data == job.logits.ctypes.data
         self._start("softmax", softmax.softmax, job.logits.size, **arguments)
+
+    def rule_out(self, logits: Array, words: Array, targets: Array) -> None:
+        self._start("rule out", softmax.rule_out, logits.size, logits=logits, words=words, targets=targets)
 
     def target_logprobs(self, logprob: Array, x: Array, packed: Any, bias: Array, targets: Array) -> None:
         panels_in_slab = min(max(CACHED_BYTES // 2 // packed.panels[0].nbytes, 4), 512 // machine.PANEL)

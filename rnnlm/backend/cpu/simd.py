@@ -148,7 +148,7 @@ def emit_operator(builder: Any, sign: str, a: Any, b: Any) -> Any:
 def _as_vectors(builder: Any, *values: Any) -> list[Any]:
     """A number among them stands for a vector like the others."""
     kind = next(x.type for x in values if isinstance(x.type, ir.VectorType))
-    narrow = builder.fptrunc if kind.element == FLOAT else builder.trunc
+    narrow = builder.fptrunc if kind.element == FLOAT else builder.trunc  # neither changes one of that type
     return [x if x.type == kind else splat(builder, narrow(x, kind.element), kind.count) for x in values]
 
 
@@ -195,11 +195,13 @@ evens = primitive(REALS, REALS, REALS)(lambda builder, a, b: shuffle(builder, a,
 odds = primitive(REALS, REALS, REALS)(lambda builder, a, b: shuffle(builder, a, b, range(1, 2 * WIDTH, 2)))
 
 
-def _zeros(vector: Vector) -> Any:
+def zeros(width: int) -> Any:
+    """A function that gives so many zeros."""
+    vector = Vector(FLOAT, width)
     return primitive(vector)(lambda builder: vector.llvm(None))
 
 
-zero_panel, zero_half_panel = _zeros(Vector(FLOAT, PANEL)), _zeros(Vector(FLOAT, PANEL // 2))
+zero_panel, zero_half_panel = zeros(PANEL), zeros(PANEL // 2)
 
 
 def _scalar_access(kind: Any, element: ir.Type) -> tuple[Any, Any]:
@@ -273,14 +275,14 @@ def prefetch(builder: Any, address: Any) -> None:
     )
 
 
-@primitive(types.float32, REALS)
+@primitive(types.float32, None)
 def total(builder: Any, x: Any) -> Any:
     while (half := x.type.count // 2) > 0:
         x = builder.fadd(shuffle(builder, x, x, range(half)), shuffle(builder, x, x, range(half, 2 * half)))
     return builder.extract_element(x, INT(0))
 
 
-@primitive(types.float32, REALS)
+@primitive(types.float32, None)
 def largest(builder: Any, x: Any) -> Any:
     while (half := x.type.count // 2) > 0:
         low, high = shuffle(builder, x, x, range(half)), shuffle(builder, x, x, range(half, 2 * half))

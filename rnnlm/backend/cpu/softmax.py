@@ -13,61 +13,66 @@ from rnnlm.backend.cpu.packing import BLOCK_ROWS
 from rnnlm.backend.cpu.simd import (
     Vec,
     exp,
+    first_from,
     largest,
     load,
+    load_like,
     maximum,
-    positions,
     prefetch,
     read_float,
     read_int32,
     real,
     store,
     total,
-    where,
-    whole,
     write_float,
+    zeros,
 )
 from rnnlm.backend.cpu.system import call_kernel
 
+# Four registers go side by side, since an exponential is a long chain of instructions.
+SPAN = 4 * WIDTH
+zero_span = zeros(SPAN)
+
 
 @helper
-def _scores(logits: int, bias: int, count: int) -> Vec:
+def _scores(logits: int, bias: int, count: int, like: Vec) -> Vec:
+    return load_like(logits, count, like) + load_like(bias, count, like)
+
+
+@helper
+def _last_scores(logits: int, bias: int, count: int) -> Vec:
     """The first `count` of logits + bias, and then minus infinity."""
-    scores = load(logits, count) + load(bias, count)
-    return scores if count >= WIDTH else where(positions() < whole(max(count, 0)), scores, real(-math.inf))
+    return first_from(count, _scores(logits, bias, count, real(0.0)), real(-math.inf))
 
 
 @helper
 def _top_and_mass(logits: int, bias: int, count: int, keeping: bool, next_row: int) -> tuple[float, float]:
     """The largest score, and the sum of exp(score - largest). If `keeping`, the terms replace the logits."""
-    # Whole vectors go through loops without a branch, two at a time. The tail may be empty.
-    left, vector = count % (2 * WIDTH), 4 * WIDTH
-    body = 4 * (count - left)
-    tail = _scores(logits + body, bias + body, left)
-    further = _scores(logits + body + vector, bias + body + vector, left - WIDTH)
-    even, odd = maximum(real(-3e38), tail), further  # finite, even if all these words are ruled out
-    for k in range(0, body, 2 * vector):
-        even = maximum(even, _scores(logits + k, bias + k, WIDTH))
-        odd = maximum(odd, _scores(logits + k + vector, bias + k + vector, WIDTH))
-    top, mass = largest(maximum(even, odd)), 0.0
-    if left:
-        tail, further = exp(tail - real(top)), exp(further - real(top))
-        mass += total(tail + further)
+    body = count - count % SPAN
+    tops, last_tops = zero_span() - 3e38, real(-3e38)  # finite, even if all these words are ruled out
+    for k in range(0, 4 * body, 4 * SPAN):
+        tops = maximum(tops, _scores(logits + k, bias + k, SPAN, tops))
+    for k in range(body, count, WIDTH):
+        last_tops = maximum(last_tops, _last_scores(logits + 4 * k, bias + 4 * k, count - k))
+    top, mass = max(largest(tops), largest(last_tops)), 0.0
+    for k in range(body, count, WIDTH):
+        last_terms = exp(_last_scores(logits + 4 * k, bias + 4 * k, count - k) - top)
+        mass += total(last_terms)
         if keeping:
-            store(logits + body, left, tail)
-            store(logits + body + vector, left - WIDTH, further)
+            store(logits + 4 * k, count - k, last_terms)
     # Short stretches in float32, added up in float64, keep a large vocabulary's sum exact.
-    for start in range(0, body, 128 * vector):
-        stretch = real(0.0)
-        for k in range(start, min(body, start + 128 * vector), 2 * vector):
-            even = exp(_scores(logits + k, bias + k, WIDTH) - real(top))
-            odd = exp(_scores(logits + k + vector, bias + k + vector, WIDTH) - real(top))
-            stretch = stretch + (even + odd)
+    for start in range(0, 4 * body, 256 * SPAN):
+        stretch = zero_span()
+        for k in range(start, min(4 * body, start + 256 * SPAN), 4 * SPAN):
+            terms = exp(_scores(logits + k, bias + k, SPAN, stretch) - top)
+            stretch = stretch + terms
             if keeping:
-                store(logits + k, WIDTH, even)
-                store(logits + k + vector, WIDTH, odd)
-            prefetch(next_row + k)
-            prefetch(next_row + k + vector)
+                store(logits + k, SPAN, terms)
+            if next_row:
+                prefetch(next_row + k)
+                prefetch(next_row + k + 4 * WIDTH)
+                prefetch(next_row + k + 8 * WIDTH)
+                prefetch(next_row + k + 12 * WIDTH)
         mass += total(stretch)
     return top, mass
 
@@ -98,6 +103,18 @@ def softmax(
             for k in range(0, count, WIDTH):
                 store(own + 4 * k, count - k, load(own + 4 * k, count - k) * scale)
             write_float(at(logits, row, target), read_float(at(logits, row, target)) - weight)
+
+
+def rule_out(thread: int, threads: int, logits: Matrix, words: Matrix, targets: Matrix) -> None:
+    first_row, end_row = share(logits.rows, 1, thread, threads)
+    for row in range(first_row, end_row):
+        target, column, left = read_int32(at(targets, row, 0)), int64(0), words.rows
+        while left > 1:
+            half = left // 2
+            column, left = column + half * (read_int32(at(words, column + half - 1, 0)) < target), left - half
+        while column < words.rows and read_int32(at(words, column, 0)) == target:
+            write_float(at(logits, row, column), -math.inf)
+            column += 1
 
 
 def score_slabs(
@@ -144,7 +161,7 @@ def score_slabs(
             if first <= target < end:
                 score = read_float(own + 4 * (target - first)) + read_float(at(bias, 0, target))
                 write_float(at(target_scores, row, 0), score)
-            top, mass = _top_and_mass(own, at(bias, 0, first), end - first, False, own + logits.row_stride)
+            top, mass = _top_and_mass(own, at(bias, 0, first), end - first, False, 0)
             write_float(at(tops, slab, row), top)
             write_float(at(masses, slab, row), mass)
 

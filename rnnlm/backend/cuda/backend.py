@@ -31,7 +31,7 @@ def _bits(flags: Sequence[bool]) -> str:
 class CudaBackend(Backend):
     row_alignment = 32
     logits_per_chunk = 2**27
-    asynchronous = True
+    keeps_within_classes = asynchronous = True
     wide_from = 2**15  # elements; smaller arrays gain more from many threads than from wide accesses
     rows_for_a_block = 256  # the fewest, of a sum down columns
 

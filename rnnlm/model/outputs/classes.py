@@ -10,7 +10,7 @@ from rnnlm.config.schema import LayerConfig
 from rnnlm.errors import InputError
 from rnnlm.model.layer import Context, Lexicon
 from rnnlm.model.outputs.base import Stages
-from rnnlm.model.outputs.softmax import WordLogits, all_logprobs, softmax_loss
+from rnnlm.model.outputs.softmax import WithinClasses, WordLogits, all_logprobs, softmax_loss
 from rnnlm.model.parameters import ParameterSpec
 from rnnlm.reader import Batch
 
@@ -54,12 +54,10 @@ class ClassOutput(WordLogits):
         d_x = softmax_loss(context, x, self.class_names, classes, class_logprob, loss_weights)
 
         sort, unsort = backend.group_order(classes, len(class_ranges))
-        class_range, weights = (
-            backend.take(class_ranges, sort(classes)),
-            None if loss_weights is None else sort(loss_weights),
-        )
+        within = WithinClasses(backend.take(class_ranges, sort(classes)), int(np.diff(self.starts).max()))
+        weights = None if loss_weights is None else sort(loss_weights)
         d_x_within = softmax_loss(
-            context, sort(x), self.names, sort(context.targets), word_logprob, weights, class_range
+            context, sort(x), self.names, sort(context.targets), word_logprob, weights, within
         )
         backend.map(add, context.logprob, unsort(word_logprob), class_logprob)
         if d_x is not None:

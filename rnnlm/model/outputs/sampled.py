@@ -6,20 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from rnnlm.backend.feed import Fields
-from rnnlm.backend.formula import Value, multiply, same, where
+from rnnlm.backend.formula import Value, add, multiply, same
 from rnnlm.backend.plain import Softmax
 from rnnlm.backend.program import Array
 from rnnlm.model.layer import Context, Phase
 from rnnlm.model.outputs.softmax import SoftmaxOutput, logit_chunks
 from rnnlm.reader import Batch
 
+# Drawing for many steps at once costs little more than for one, which waits for memory.
+STEPS_DRAWN_AT_ONCE = 16
 
-def _sample_logit(logit: Value, bias: Value, correction: Value, sample: Value, target: Value) -> Value:
-    return where(sample == target, -1e30, logit + bias + correction)
 
-
-def _add_product(total: Value, a: Value, b: Value) -> Value:
-    return total + a * b
+def _target_backward(d_logit: Value, d_x: Value, x: Value, row: Value) -> tuple[Value, Value]:
+    return d_x + d_logit * row, d_logit * x
 
 
 class SampledOutput(SoftmaxOutput):
@@ -30,6 +29,7 @@ class SampledOutput(SoftmaxOutput):
     """
 
     keys = ("tied", "samples")
+    _drawn: tuple[tuple[int, int], np.ndarray, np.ndarray] | None = None
 
     @property
     def samples(self) -> int:
@@ -54,11 +54,18 @@ class SampledOutput(SoftmaxOutput):
         return {"samples": (shape, np.uint32), "corrections": (shape, real)} if phase is Phase.TRAIN else {}
 
     def draw(self, fed: dict[str, np.ndarray], seed: int, step: int) -> None:
+        first = step - step % STEPS_DRAWN_AT_ONCE
+        if self._drawn is None or self._drawn[0] != (seed, first):
+            self._drawn = (seed, first), *self._draw_from(seed, first)
+        fed["samples"][:, 0], fed["corrections"][:, 0] = (rows[step - first] for rows in self._drawn[1:])
+
+    def _draw_from(self, seed: int, first_step: int) -> tuple[np.ndarray, np.ndarray]:
+        """A row of words in rising order for each step, and one of their corrections."""
+        steps = range(first_step, first_step + STEPS_DRAWN_AT_ONCE)
+        offsets = [np.random.default_rng([seed, step]).random(self.samples) for step in steps]
         # One word from each unit of the running chances: frequent words always, the others evenly by rank.
-        points = np.arange(self.samples) + np.random.default_rng([seed, step]).random(self.samples)
-        words = self._running_chances.searchsorted(points, side="right")
-        fed["samples"][:, 0] = words
-        fed["corrections"][:, 0] = -np.log(self.chances[words])
+        words = self._running_chances.searchsorted(np.arange(self.samples) + offsets, side="right")
+        return words, -np.log(self.chances[words])
 
     def rows_used(self, batch: Batch, fed: dict[str, np.ndarray]) -> np.ndarray:
         return np.append(batch.targets, fed["samples"])
@@ -84,28 +91,29 @@ class SampledOutput(SoftmaxOutput):
         # The last column is the target's. Its row of `rows` stays zero.
         rows = backend.zeros(count + 1, width, weight.dtype)
         backend.gather(rows[:count], weight, samples)
-        sample_bias = backend.take(bias, samples)
+        biases = backend.zeros(1, count + 1)
+        backend.map(add, biases[:, :count], backend.take(bias, samples).T, context.fed["corrections"].T)
         target_rows, target_bias = backend.take(weight, targets), backend.take(bias, targets)
         backend.sum(multiply, 1, target_bias, x, target_rows, accumulate=True)
-        last, no_bias = backend.array(np.full(targets.shape, count), np.uint32), backend.zeros(1, count + 1)
-        d_x, d_target, d_target_rows = context.zeros(width), context.zeros(1), context.zeros(width)
+        last = backend.array(np.full(targets.shape, count), np.uint32)
+        d_x, d_target = context.zeros(width), context.zeros(1)
         d_rows, d_bias = backend.zeros(count + 1, width), backend.zeros(1, count + 1)
-        transposed, by_sample = backend.pack(rows.T), (sample_bias.T, context.fed["corrections"].T, samples.T)
+        transposed, rows = backend.pack(rows.T), backend.pack(rows)
         for chunk, logits, d_logits in logit_chunks(context, count + 1, learning=True):
             assert d_logits is not None
             backend.matmul(logits, x[chunk], transposed)
-            backend.map(_sample_logit, logits[:, :count], logits[:, :count], *by_sample, targets[chunk])
+            backend.rule_out(logits[:, :count], samples, targets[chunk])
             backend.map(same, logits[:, count:], target_bias[chunk])
             job = Softmax(
-                logits, no_bias, last[chunk], context.logprob[chunk], None, loss_weights[chunk], d_logits
+                logits, biases, last[chunk], context.logprob[chunk], None, loss_weights[chunk], d_logits
             )
             backend.softmax(job)
             adding = chunk.start > 0
             backend.logits_backward(job, x[chunk], rows, (d_x[chunk], d_rows, d_bias), (adding, adding))
             backend.map(same, d_target[chunk], d_logits[:, count:])
-        backend.map(_add_product, d_x, d_x, d_target, target_rows)
+        d_target_rows = target_rows if target_rows.dtype == backend.real else context.zeros(width)
+        backend.map(_target_backward, [d_x, d_target_rows], d_target, d_x, x, target_rows)
         with backend.side_stream():
-            backend.map(multiply, d_target_rows, d_target, x)
             context.add_gradient_rows(self.names[0], samples, d_rows[:count])
             context.add_gradient_rows(self.names[0], targets, d_target_rows)
             context.add_gradient_rows(self.names[1], samples, d_bias.T[:count])

@@ -1,7 +1,7 @@
 """The full softmax, and the pieces that other outputs share with it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,26 +16,37 @@ from rnnlm.model.outputs.base import Output
 from rnnlm.model.parameters import ParameterSpec
 
 DIAGONAL_BLOCK = 64
+CLASS_MARGIN = 4  # columns; a GPU's stores start at multiples of this
 
 
-def softmax_buffers(context: Context, rows: int, columns: int, learning: bool) -> tuple[Array, Array | None]:
+class WithinClasses(NamedTuple):
+    """For rows that are sorted by class."""
+
+    ranges: Array  # [N, 2]: each row's first word, and the end
+    widest: int
+
+
+def softmax_buffers(
+    context: Context, rows: int, columns: int, learning: bool, used: int | None = None
+) -> tuple[Array, Array | None]:
     """Room for logits, and for their gradient, which replaces them where the types allow."""
     backend = context.backend
-    logits = backend.zeros(rows, columns)
+    logits = backend.overlapping_zeros(rows, columns, used or columns)
     if not learning:
         return logits, None
     if backend.operand_type == logits.dtype:
         return logits, logits
-    return logits, backend.zeros(rows, columns, backend.operand_type)
+    return logits, backend.overlapping_zeros(rows, columns, used or columns, backend.operand_type)
 
 
 def logit_chunks(
-    context: Context, columns: int, learning: bool
+    context: Context, columns: int, learning: bool, classes: WithinClasses | None = None
 ) -> Iterator[tuple[slice, Array, Array | None]]:
     """Each chunk of the rows, with room for its logits and their gradient. All share that room."""
-    rows = context.shape.rows
-    chunk_rows = ceil_div(rows, ceil_div(rows, context.backend.chunk_rows(columns, learning)))
-    logits, d_logits = softmax_buffers(context, chunk_rows, columns, learning)
+    backend, rows = context.backend, context.shape.rows
+    width = classes.widest + CLASS_MARGIN if classes and backend.keeps_within_classes else columns
+    chunk_rows = ceil_div(rows, ceil_div(rows, backend.chunk_rows(width, learning)))
+    logits, d_logits = softmax_buffers(context, chunk_rows, columns, learning, width)
     for start in range(0, rows, chunk_rows):
         used = slice(rows - start)
         yield slice(start, start + chunk_rows), logits[used], None if d_logits is None else d_logits[used]
@@ -48,7 +59,7 @@ def softmax_loss(
     targets: Array,
     logprob: Array,
     loss_weights: Array | None,
-    class_range: Array | None = None,
+    classes: WithinClasses | None = None,
 ) -> Array:
     """A softmax of x @ weight.T + bias, a chunk of rows at a time. Returns x's gradient, given loss weights.
 
@@ -56,17 +67,17 @@ def softmax_loss(
     """
     backend = context.backend
     weight, bias = context.weights.operands[names[0]], context.weights[names[1]]
-    if context.gradients is None and class_range is None:
+    if context.gradients is None and classes is None:
         backend.target_logprobs(logprob, x, context.transposed(names[0]), bias, targets)
         return None
     d_x = None if loss_weights is None else context.zeros(x.shape[1])
-    for chunk, logits, d_logits in logit_chunks(context, len(weight), loss_weights is not None):
+    for chunk, logits, d_logits in logit_chunks(context, len(weight), loss_weights is not None, classes):
         job = Softmax(
             logits,
             bias,
             targets[chunk],
             logprob[chunk],
-            class_range=None if class_range is None else class_range[chunk],
+            class_range=None if classes is None else classes.ranges[chunk],
             weights=None if loss_weights is None else loss_weights[chunk],
             gradient=d_logits,
         )
