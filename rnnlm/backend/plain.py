@@ -122,7 +122,7 @@ class Backend:
         return self.carve(self.allocate(self.extent(rows, columns), dtype or self.real), rows, columns)
 
     def overlapping_zeros(self, rows: int, columns: int, used: int, dtype: Any = None) -> Array:
-        """For rows that each use only `used` neighbouring columns, starting no earlier than the row before."""
+        """For rows that each use `used` neighbouring columns, starting no earlier than the row before."""
         if used >= columns:
             return self.zeros(rows, columns, dtype)
         pitch = self.pitch(used)
@@ -167,6 +167,10 @@ class Backend:
     def chunk_rows(self, columns: int, learning: bool) -> int:
         """The most rows of logits to work on at once."""
         return max(1, self.logits_per_chunk // columns)
+
+    def projects_by_step(self, sequences: int) -> bool:
+        """Whether a layer that is not learning had better multiply its input within the time loop."""
+        return False
 
     def memory_bytes(self) -> int | None:
         """The most memory that a model could use here, if known."""

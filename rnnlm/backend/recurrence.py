@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Values = Sequence[Value]
 Step = Callable[[int], None]  # records the time step with this number
+Projection = Callable[[Array, slice], None]  # records the gates from these rows of the input, into an array
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Recurrence(abc.ABC):
     previous: Array  # [N, P], an operand: the h that each step multiplies
     # When there is a backward pass: [N, saved H] in all. The first array is `from_input`, once that is read.
     saved: list[Array] | None
+    # If this is given, `from_input` is [B, G H], and is filled at each step.
+    project: Projection | None = None
 
     @abc.abstractmethod
     def start_forward(self, backend: "Backend") -> Step:
@@ -98,8 +101,18 @@ class Recurrence(abc.ABC):
             x[:, start : start + self.units] for x in arrays for start in range(0, x.shape[1], self.units)
         ]
 
+    def rows(self, step: int) -> slice:
+        return slice(step * self.sequences, (step + 1) * self.sequences)
+
+    def gates_from_input(self, step: int) -> Array:
+        """Call it once in each step, since it may record."""
+        if self.project is None:
+            return self.from_input[self.rows(step)]
+        self.project(self.from_input, self.rows(step))
+        return self.from_input
+
     def saved_rows(self, step: int) -> list[Array]:
-        return [x[step * self.sequences : (step + 1) * self.sequences] for x in self.saved or ()]
+        return [x[self.rows(step)] for x in self.saved or ()]
 
     def saved_parts(self, step: int) -> list[Array]:
         return self.parts(*self.saved_rows(step))
@@ -111,15 +124,13 @@ class FusedRecurrence(Recurrence):
     def start_forward(self, backend: "Backend") -> Step:
         summed = not self.cell.separate
         formula, biases = forward_formula(self.cell, self.saved is not None, summed), self.parts(*self.biases)
-        keep, from_input, output, h = map(
-            self.by_step, (self.keep, self.from_input, self.output, self.previous)
-        )
+        keep, output, h = map(self.by_step, (self.keep, self.output, self.previous))
         next_keep, next_h = self.by_next_step(backend, self.keep), self.by_next_step(backend, self.previous)
-        from_h = [] if summed else [backend.zeros(*from_input[0].shape)]
+        from_h = [] if summed else [backend.zeros(self.sequences, self.from_input.shape[1])]
         backend.map(kept, h[0], keep[0], self.state[0])
 
         def step(t: int) -> None:
-            gates = [from_input[t], *from_h]
+            gates = [self.gates_from_input(t), *from_h]
             backend.expect(*gates[:-1], *self.saved_rows(t)[1:], output[t], next_h[t])
             backend.matmul(gates[-1], h[t], self.transposed_weight, accumulate=summed)
             outputs = [output[t], next_h[t], *self.state, *self.saved_parts(t)]

@@ -4,6 +4,7 @@ A sentence is given as the bytes of its int32 ids, </s> last, which sort and has
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -68,7 +69,8 @@ def sentence_logprobs(pool: StatePool, start: int, sentences: Sequence[bytes]) -
     scores: list[np.ndarray] = []
     for first in range(0, len(ordered), SENTENCES_AT_ONCE):
         trie = Trie(ordered[first : first + SENTENCES_AT_ONCE])
-        scores += np.split(_walk(pool, start, trie)[trie.node_of_token], trie.starts[1:])
+        logprobs = _walk(pool, start, trie)[trie.node_of_token]
+        scores += [logprobs[first:end] for first, end in pairwise([*trie.starts.tolist(), None])]
     return dict(zip(ordered, scores, strict=True))
 
 

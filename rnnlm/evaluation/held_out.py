@@ -1,7 +1,6 @@
 """A text to evaluate: its tokens, and an n-gram model's scores for them."""
 
 import math
-import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -54,7 +53,7 @@ def _as_file(text: Text, read_twice: bool) -> Iterator[Path]:
     lines: Iterable[str]
     if not isinstance(text, str | Path):
         # Each string is one sentence, whatever it holds. A file's lines come with their line ends.
-        lines = [re.sub(r"[\r\n]", " ", sentence.removesuffix("\n")) for sentence in text]
+        lines = [sentence.removesuffix("\n").replace("\r", " ").replace("\n", " ") for sentence in text]
         if not any(map(str.split, lines)):
             raise InputError("there is no sentence to evaluate")
     elif read_twice and not is_regular_file(text):

@@ -28,7 +28,9 @@ BATCH_TOKENS = 4096
 # A CPU's cache holds a quarter of that. But a class output gains more from using each weight more often, and
 # a GPU from being waited for less often.
 SMALL_BATCH_SHARE = 4
-MOST_STEPS = 256  # each takes time to record
+
+FEW_STEPS, MOST_STEPS = 64, 256  # each takes time to record
+BUSY_ROWS = 128  # with fewer, a product waits for its weights to come from memory
 MOST_SEQUENCES = 64
 # Trained models take some hundreds of steps to forget how they started.
 SHORTEST_JOINED_SEQUENCE = 8192
@@ -115,7 +117,11 @@ class StaticScorer:
 
     def _evaluator(self, length: int, sequences: int) -> Evaluator:
         large = self.weights.backend.asynchronous or isinstance(self.graph.output, ClassOutput)
-        steps = min(BATCH_TOKENS // (1 if large else SMALL_BATCH_SHARE) // sequences, MOST_STEPS)
+        steps = min(BATCH_TOKENS // sequences, MOST_STEPS)
+        if not large:
+            steps = min(
+                BATCH_TOKENS // SMALL_BATCH_SHARE // sequences, max(FEW_STEPS, BUSY_ROWS // sequences)
+            )
         # Even batches, so that a short text is not padded to twice its length.
         shape = Shape(ceil_div(length, ceil_div(length, steps)), sequences)
         if shape not in self._evaluators:

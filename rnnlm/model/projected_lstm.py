@@ -51,16 +51,16 @@ class ProjectedLstm(Recurrence):
             if learning
             else weights.packed_transpose(self.projection)
         )
-        keep, from_input, wide = map(self.by_step, (self.keep, self.from_input, self.wide))
+        keep, wide = self.by_step(self.keep), self.by_step(self.wide)
         output, previous = self.by_step(self.output), self.by_step(self.previous)
         next_keep, next_h = self.by_next_step(backend, self.keep), self.by_next_step(backend, self.previous)
-        (h, c), from_h = self.state, backend.zeros(*from_input[0].shape)
+        (h, c), from_h = self.state, backend.zeros(self.sequences, self.from_input.shape[1])
         formula = _lstm_saving if learning else _lstm
         backend.map(kept, previous[0], keep[0], h)
 
         def step(t: int) -> None:
             backend.matmul(from_h, previous[t], self.transposed_weight)
-            gates = self.parts(from_input[t], from_h, *self.biases)
+            gates = self.parts(self.gates_from_input(t), from_h, *self.biases)
             backend.map(formula, [wide[t], c, *self.saved_parts(t)], keep[t], c, *gates)
             backend.matmul(h, wide[t], projection)
             backend.map(_pass_on, [output[t], next_h[t]], next_keep[t], h)

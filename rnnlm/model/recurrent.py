@@ -1,4 +1,4 @@
-"""A recurrent layer, for any cell. Its input is multiplied for the whole window, ahead of the time loop."""
+"""A recurrent layer, for any cell."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from rnnlm.backend.program import Array
-from rnnlm.backend.recurrence import FusedRecurrence, Recurrence, room_to_save
+from rnnlm.backend.recurrence import FusedRecurrence, Projection, Recurrence, room_to_save
 from rnnlm.config.schema import LayerConfig
 from rnnlm.errors import InputError
 from rnnlm.model.cells import CELLS
 from rnnlm.model.dropout import dropper
-from rnnlm.model.feedforward import project
 from rnnlm.model.layer import Backward, Context, Layer, Lexicon, Phase
 from rnnlm.model.parameters import ParameterSpec
 from rnnlm.model.projected_lstm import ProjectedLstm
@@ -60,17 +59,17 @@ class Recurrent(Layer):
             return ProjectedLstm(context, f"{self.name}.weight_hr", **buffers)
         return FusedRecurrence(**buffers)
 
-    def _project(self, context: Context, x: Array) -> tuple[Array, Array]:
-        """The gates from the input, and the input as it was multiplied."""
-        name, gates = f"{self.name}.weight_ih", self.cell.gates * self.units
+    def _projection(self, context: Context, x: Array) -> tuple[Projection, Array]:
+        """How to get the gates from the input, and the input as it is multiplied."""
+        backend, name, gates = context.backend, f"{self.name}.weight_ih", self.cell.gates * self.units
         if (
             not (context.precompute_inputs and self.input_table)
             or len(self.lexicon) * gates > LARGEST_PROJECTED_TABLE
         ):
-            x = context.backend.operand(x)
-            return project(context, name, x)[0], x
+            x, weight = backend.operand(x), context.transposed(name)
+            return lambda out, rows: backend.matmul(out, x[rows], weight), x
         table = context.weights.projected_table(self.input_table, name)
-        return context.backend.take(table, context.words), x
+        return lambda out, rows: backend.gather(out, table, context.words[rows]), x
 
     def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         backend, cell, name = context.backend, self.cell, f"{self.name}.weight_hh"
@@ -82,19 +81,25 @@ class Recurrent(Layer):
             drop = dropper(context, name, self.config.weight_dropout, rows, self.size)
             with backend.side_stream():
                 weight = drop(backend.zeros(gates, self.size, backend.operand_type), context.weights[name])
-        from_input, x = self._project(context, inputs[0])
+        project, x = self._projection(context, inputs[0])
+        sequences = context.shape.sequences
+        by_step = context.gradients is None and backend.projects_by_step(sequences)
+        from_input = backend.zeros(sequences if by_step else context.shape.rows, gates)
+        if not by_step:
+            project(from_input, slice(None))
         for index, state in enumerate(self.state_names):
-            context.state[state] = backend.zeros(context.shape.sequences, self.units if index else self.size)
+            context.state[state] = backend.zeros(sequences, self.units if index else self.size)
         weights_change = dropping or context.gradients is not None
         recurrence = self._recurrence(
             context,
             cell=cell,
-            sequences=context.shape.sequences,
+            sequences=sequences,
             weight=weight,
             transposed_weight=backend.pack(weight.T) if weights_change else context.transposed(name),
             biases=[context.weights[bias] for bias in self.bias_names],
             keep=context.keep,
             from_input=from_input,
+            project=project if by_step else None,
             state=[context.state[state] for state in self.state_names],
             output=self.new_output(context),
             previous=context.zeros(self.size, backend.operand_type),

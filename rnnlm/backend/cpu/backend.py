@@ -73,6 +73,10 @@ class CpuBackend(Backend):
             return min(3 * most, max(2 * products.BLOCK_DEPTH, cached))
         return min(most, max(4 * BLOCK_ROWS, cached))
 
+    def projects_by_step(self, sequences: int) -> bool:
+        # The gates then never leave the cache.
+        return sequences >= self.sequences_for_a_thread * self.threads
+
     def new_program(self) -> Program:
         return CompiledProgram(self._crew)
 
