@@ -12,13 +12,16 @@ from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend.cpu.arguments import Matrix, at
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
-from rnnlm.backend.cpu.simd import Vec, load, prefetch, read_float, real, store, transpose_square
+from rnnlm.backend.cpu.simd import Vec, load, prefetch, read_float, real, store, transpose_square, zeros
 
 BLOCK_ROWS = 96 if WIDTH == 16 else 72  # in a block of A: whole squares, and whole tiles
 # The workspace has a square, and then a gain for each run of a strip, for a format that scales its runs.
 STRIP = round_up(BLOCK_ROWS, PANEL)
 GAINS = 4 * WIDTH * WIDTH
 WORKSPACE_BYTES = GAINS + 4 * STRIP
+# In a pass down a block that lies by columns. A wider load would overhang, and wait for memory though masked.
+RUNS_AT_ONCE = 2 * WIDTH
+zero_runs = zeros(RUNS_AT_ONCE)
 
 
 class Layout(NamedTuple):
@@ -71,10 +74,17 @@ def copy(m: Matrix, into: Layout, workspace: int, number_format: ModuleType) -> 
 
 
 @helper
+def _ahead(distance: int, number_format: ModuleType) -> int:
+    """How far ahead to fetch. A format with headers has just read the whole block, to measure it."""
+    return 0 if number_format.HEADER_WORDS else distance
+
+
+@helper
 def _load_one(index: int, source: int, stride: int, count: int, less: int, present: int, ahead: int) -> Vec:
     if index >= present:
         return real(0.0)
-    prefetch(source + index * stride + ahead)
+    if ahead:
+        prefetch(source + index * stride + ahead)
     return load(source + index * stride, count - index * less)
 
 
@@ -105,7 +115,7 @@ def _copy_along_runs(m: Matrix, into: Layout, workspace: int, number_format: Mod
                     m.columns - depth,
                     WIDTH,
                     per_word,
-                    WIDTH * m.row_stride,
+                    _ahead(WIDTH * m.row_stride, number_format),
                 )
                 store(square + line * pitch, WIDTH, number_format.join_neighbours(numbers, gain, of_b))
             if of_b:
@@ -116,7 +126,7 @@ def _copy_along_runs(m: Matrix, into: Layout, workspace: int, number_format: Mod
 def _copy_across_runs(m: Matrix, into: Layout, workspace: int, number_format: ModuleType) -> None:
     """Each line of a square is one word of WIDTH runs."""
     per_word, of_b = number_format.PER_WORD, in_panels(into)
-    next_square = per_word * WIDTH * m.column_stride
+    next_square = _ahead(per_word * WIDTH * m.column_stride, number_format)
     for word in range(0, word_count(m.columns, number_format), WIDTH):
         for run in range(0, m.rows, WIDTH):
             target, gains = place(into, run, word), load(workspace + GAINS + 4 * (run % STRIP), WIDTH)

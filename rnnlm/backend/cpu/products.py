@@ -14,14 +14,16 @@ from rnnlm.backend.cpu.fetching import Cursor, Fetches, cursor_over, moved_to
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
 from rnnlm.backend.cpu.packing import (
     BLOCK_ROWS,
+    RUNS_AT_ONCE,
     WORKSPACE_BYTES,
     Layout,
     as_panels,
     as_rows,
     place,
     word_count,
+    zero_runs,
 )
-from rnnlm.backend.cpu.simd import LINE, load_like, store, zero_panel
+from rnnlm.backend.cpu.simd import LINE, load_like, store
 from rnnlm.backend.cpu.tiles import Tile, multiply_row, multiply_tile, tile_height
 
 # The largest blocks, beside BLOCK_ROWS. The depth is in words.
@@ -150,8 +152,8 @@ def _multiply_block(
 @helper
 def _add_row_sums(target: int, block: Matrix) -> None:
     """For a block that lies by columns, and has just been read."""
-    for row in range(0, block.rows, PANEL):
-        sums = load_like(target + 4 * row, block.rows - row, zero_panel())
+    for row in range(0, block.rows, RUNS_AT_ONCE):
+        sums = load_like(target + 4 * row, block.rows - row, zero_runs())
         for column in range(block.columns):
             sums = sums + load_like(at(block, row, column), block.rows - row, sums)
         store(target + 4 * row, block.rows - row, sums)

@@ -318,6 +318,17 @@ def transpose_square(builder: Any, source: Any, source_pitch: Any, target: Any, 
 
 
 @helper
+def prefetch_floats(address: int, count: int) -> None:
+    """Up to four cache lines of them."""
+    prefetch(address)
+    if 4 * count > LINE:
+        prefetch(address + LINE)
+    if 4 * count > 2 * LINE:
+        prefetch(address + 2 * LINE)
+        prefetch(address + 3 * LINE)
+
+
+@helper
 def maximum(a: Vec, b: Vec) -> Vec:
     """b where either is NaN."""
     return where(a > b, a, b)

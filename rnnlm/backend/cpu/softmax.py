@@ -18,7 +18,7 @@ from rnnlm.backend.cpu.simd import (
     load,
     load_like,
     maximum,
-    prefetch,
+    prefetch_floats,
     read_float,
     read_int32,
     real,
@@ -69,10 +69,7 @@ def _top_and_mass(logits: int, bias: int, count: int, keeping: bool, next_row: i
             if keeping:
                 store(logits + k, SPAN, terms)
             if next_row:
-                prefetch(next_row + k)
-                prefetch(next_row + k + 4 * WIDTH)
-                prefetch(next_row + k + 8 * WIDTH)
-                prefetch(next_row + k + 12 * WIDTH)
+                prefetch_floats(next_row + k, SPAN)
         mass += total(stretch)
     return top, mass
 

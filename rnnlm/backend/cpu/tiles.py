@@ -14,6 +14,7 @@ from rnnlm.backend.cpu.simd import (
     first_from,
     load_like,
     prefetch,
+    prefetch_floats,
     real,
     store,
     zero_half_panel,
@@ -162,8 +163,7 @@ def multiply_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cu
     """Each size has a loop of its own. Returns how far it got with fetching `upcoming`."""
     rows, most = tile.c.rows, number_format.TILE_ROWS
     for row in range(rows):
-        for line in range(0, 4 * min(PANEL, tile.c.columns), LINE):
-            prefetch(tile.c.address + row * tile.c.row_stride + line)
+        prefetch_floats(tile.c.address + row * tile.c.row_stride, min(PANEL, tile.c.columns))
     if NARROW_TILES and most == 6 and rows > 6:
         return _narrow_tile(tile, upcoming, number_format)
     if 2 * tile.c.columns <= PANEL and rows == most:

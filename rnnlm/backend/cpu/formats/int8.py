@@ -106,7 +106,7 @@ def join_neighbours(numbers: Vec, gains: Vec, of_b: bool) -> Vec:
 @helper
 def measure(most: Vec, numbers: Vec) -> Vec:
     """Compared as whole numbers, a NaN is the largest, and so is not lost."""
-    sizes = as_whole(numbers) & whole(0x7FFFFFFF)
+    sizes = as_whole(numbers) & 0x7FFFFFFF
     return as_real(where(sizes > as_whole(most), sizes, as_whole(most)))
 
 

@@ -15,7 +15,18 @@ from typing import Any
 from rnnlm.backend.cpu.arguments import Matrix, at, part
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
-from rnnlm.backend.cpu.packing import GAINS, STRIP, Layout, copy, from_run, in_panels, place, word_count
+from rnnlm.backend.cpu.packing import (
+    GAINS,
+    RUNS_AT_ONCE,
+    STRIP,
+    Layout,
+    copy,
+    from_run,
+    in_panels,
+    place,
+    word_count,
+    zero_runs,
+)
 from rnnlm.backend.cpu.simd import (
     INT,
     WHOLES,
@@ -24,6 +35,7 @@ from rnnlm.backend.cpu.simd import (
     load,
     load_like,
     prefetch,
+    prefetch_floats,
     read_float,
     real,
     recast,
@@ -88,11 +100,12 @@ def _find_gains(m: Matrix, gains: int, number_format: ModuleType) -> None:
             write_float(gains + 4 * run, number_format.measure_whole(even, odd))
     else:
         for first in range(0, m.columns, 8):
-            for run in range(0, m.rows, WIDTH):
-                measures = load(gains + 4 * run, WIDTH)
+            for run in range(0, m.rows, RUNS_AT_ONCE):
+                measures = load_like(gains + 4 * run, RUNS_AT_ONCE, zero_runs())
                 for depth in range(first, min(first + 8, m.columns)):
-                    measures = number_format.measure(measures, load(at(m, 0, depth) + 4 * run, m.rows - run))
-                    prefetch(at(m, 0, depth + 16) + 4 * run)
-                store(gains + 4 * run, WIDTH, measures)
+                    numbers = at(m, 0, depth) + 4 * run
+                    measures = number_format.measure(measures, load_like(numbers, m.rows - run, measures))
+                    prefetch_floats(numbers + 16 * m.column_stride, RUNS_AT_ONCE)
+                store(gains + 4 * run, RUNS_AT_ONCE, measures)
     for run in range(0, STRIP, WIDTH):
         store(gains + 4 * run, WIDTH, number_format.gains_for(load(gains + 4 * run, WIDTH)))
