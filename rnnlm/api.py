@@ -263,6 +263,8 @@ class Model(Ensemble):
 def _uploaded(saved: SavedModel, backend: Backend) -> Weights:
     weights = Weights(backend, saved.graph.tensors)
     weights.upload(saved.tensors)
+    if backend.xp is np:
+        saved.tensors.update(weights.download(copy=False))  # which frees the copies that were read
     Evaluator(saved.graph, weights, Shape(4, 8)).verify()
     return weights
 

@@ -2,7 +2,7 @@
 
 import math
 
-from numba import int64
+from numba import float64, int64
 
 from rnnlm.arithmetic import ceil_div
 from rnnlm.backend.cpu.arguments import Matrix, at, part, share
@@ -54,12 +54,13 @@ def _top_and_mass(logits: int, bias: int, count: int, keeping: bool, next_row: i
         tops = maximum(tops, _scores(logits + k, bias + k, SPAN, tops))
     for k in range(body, count, WIDTH):
         last_tops = maximum(last_tops, _last_scores(logits + 4 * k, bias + 4 * k, count - k))
-    top, mass = max(largest(tops), largest(last_tops)), 0.0
+    top, last_mass = max(largest(tops), largest(last_tops)), real(0.0)
     for k in range(body, count, WIDTH):
         last_terms = exp(_last_scores(logits + 4 * k, bias + 4 * k, count - k) - top)
-        mass += total(last_terms)
+        last_mass = last_mass + last_terms
         if keeping:
             store(logits + 4 * k, count - k, last_terms)
+    mass = float64(total(last_mass))
     # Short stretches in float32, added up in float64, keep a large vocabulary's sum exact.
     for start in range(0, 4 * body, 256 * SPAN):
         stretch = zero_span()
