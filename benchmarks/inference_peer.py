@@ -207,7 +207,9 @@ class Peer:
         return tokens
 
     def scoring_ways(self, lines: list[str], stream: bool) -> Ways:
-        sizes = (256, 1024, 4096) if self.device == "cpu" and self.output != "class" else (4096, 32768, 131072)
+        sizes = (
+            (256, 1024, 4096) if self.device == "cpu" and self.output != "class" else (4096, 32768, 131072)
+        )
         if self._onnx:
             for size in (64, 512):
                 yield (

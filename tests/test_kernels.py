@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec import convert
 from networks import (
     MODELS,
     PRODUCT_SIZES,
@@ -16,8 +17,10 @@ from networks import (
 from rnnlm.backend import formula
 from rnnlm.backend.cpu.backend import CpuBackend
 from rnnlm.backend.plain import Backend, Rows, Softmax
+from rnnlm.config.schema import ModelSettings
 from rnnlm.evaluation.evaluator import Evaluator
-from rnnlm.model.layer import Shape
+from rnnlm.model.graph import Graph, layer_configs
+from rnnlm.model.layer import Lexicon, Shape
 from rnnlm.training.optimizers import AdamW, Sgd
 
 # A GPU keeps gate and logit gradients in bfloat16, where the plain path rounds them only within products.
@@ -52,6 +55,43 @@ def test_the_sampled_softmax_in_chunks(open_tuned, precision):
     chunked.chunk_rows = lambda columns, learning: 7
     tuned, whole = (train_briefly(b, graph, shape, Sgd(), 1.0) for b in (chunked, Backend(precision)))
     assert_close(tuned, whole, TOLERANCES[precision])
+
+
+@pytest.mark.parametrize("words", [[4], [0, 2, 2, 3, 7, 7, 8], range(1, 1200, 2)])
+def test_a_sample_that_is_the_target_is_ruled_out(open_tuned, words):
+    words, targets = np.array(words)[:, None], np.array([*range(10), 601, 1199, 1200])[:, None]
+    backend = open_tuned("float32")
+    logits = backend.array(np.ones((len(targets), len(words) + 1)))
+    with backend.record() as program:
+        backend.rule_out(logits[:, :-1], backend.array(words, np.uint32), backend.array(targets, np.uint32))
+    program.run()
+    expected = np.pad(np.where(targets == words.T, 0, np.e), ((0, 0), (0, 1)), constant_values=np.e)
+    np.testing.assert_allclose(np.exp(backend.download(logits)), expected, rtol=1e-6)
+
+
+@each_precision
+@pytest.mark.parametrize("rows_in_a_chunk", [7, 100])
+def test_a_class_outputs_logits_share_their_room(open_tuned, rows_in_a_chunk, precision):
+    # The widest classes are a little narrower than a padded row, and start at odd columns.
+    starts = np.cumsum([0, 1, 2, 31, 31, 3, 30, 31, 31, 9])
+    settings = convert(MODELS["tanh"], ModelSettings)
+    graph, shape = Graph(layer_configs(settings), Lexicon(np.ones(starts[-1]), starts)), Shape(8, 5)
+    backend = open_tuned(precision)
+    backend.chunk_rows = lambda columns, learning: rows_in_a_chunk
+    tuned, plain = (train_briefly(b, graph, shape, Sgd(), 1.0) for b in (backend, Backend(precision)))
+    assert_close(tuned, plain, TOLERANCES[precision])
+
+
+@pytest.mark.parametrize("precomputed", [False, True])
+@pytest.mark.parametrize("model", [MODELS["lstm"], MODELS["gru"], MODELS["lstm"] | {"proj_size": 4}])
+def test_multiplying_the_input_step_by_step_changes_nothing(model, precomputed):
+    graph, shape, results = make_graph(model), Shape(5, 11), []
+    for sequences_for_a_thread in (2, 1000):
+        backend = CpuBackend("float32", threads=3)
+        backend.sequences_for_a_thread = sequences_for_a_thread
+        evaluator = Evaluator(graph, make_weights(backend, graph), shape, precompute_inputs=precomputed)
+        results.append({seed: evaluator.logprobs(make_batch(shape, 23, seed)) for seed in range(2)})
+    assert_close(*results, 0)
 
 
 @pytest.mark.parametrize("optimizer", [Sgd(0.9, 0.01), AdamW(weight_decay=0.1)])

@@ -125,6 +125,18 @@ def test_dropout_hands_its_input_on_outside_training(phase):
     assert context.values["embedding"].all()
 
 
+def test_a_steps_samples_rise_and_do_not_depend_on_earlier_draws():
+    def drawn(draws):
+        output, fed = make_graph(MODELS["relu"], words=500).output, {"samples": np.zeros((11, 1))}
+        for seed, step in draws:
+            output.draw(fed | {"corrections": np.zeros((11, 1))}, seed, step)
+        return fed["samples"][:, 0].tolist()
+
+    alone = drawn([(1, 21)])
+    assert alone == sorted(alone) != drawn([(1, 22)])
+    assert alone == drawn([(1, step) for step in range(22)]) == drawn([(2, 21), (1, 21)])
+
+
 @pytest.mark.parametrize("samples", [1, 5, 22, 23, 99])
 def test_samples_estimate_the_normaliser_without_bias(samples):
     output = make_graph(SMALL | {"output": "sampled", "samples": samples}).output

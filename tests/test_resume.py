@@ -201,9 +201,12 @@ def test_a_bad_checkpoint_is_named_and_left_alone(project):
         project.train("run")
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", [*range(1, FORMAT_VERSION + 1), "2-adam"])
 def test_files_of_each_format_still_open(tmp_path, version):
-    """The fixture was stopped inside its second epoch. Never write it again: add one for each new format."""
+    """The fixture was stopped inside its second epoch. Never write it again: add one for each new format.
+
+    "2-adam" has Adam with an L2 penalty from version 0.4, which also saved the steps that rows had missed.
+    """
     shutil.copytree(FIXTURES / f"format-{version}", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "unbroken.json").read_text())
     data = f"data.dir={tmp_path}"
