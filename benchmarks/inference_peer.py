@@ -207,9 +207,8 @@ class Peer:
         return tokens
 
     def scoring_ways(self, lines: list[str], stream: bool) -> Ways:
-        sizes = (
-            (256, 1024, 4096) if self.device == "cpu" and self.output != "class" else (4096, 32768, 131072)
-        )
+        in_cache = self.device == "cpu" and self.output != "class"
+        sizes = (256, 1024, 4096) if in_cache else (4096, 32768, 131072)
         if self._onnx:
             for size in (64, 512):
                 yield (

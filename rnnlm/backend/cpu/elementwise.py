@@ -23,6 +23,8 @@ from rnnlm.backend.formula import Formula, Kind, Statement, trace
 
 # With more arrays than this, the processor's own prefetching loses track of them.
 STREAMS = 16
+# Whole cache lines and pairs of vectors, so that a column meets the same code under any number of threads.
+COLUMN_MULTIPLE = max(LINE // 4, 2 * WIDTH)
 
 
 def apply_formula(
@@ -42,7 +44,7 @@ def apply_formula(
         rows = read_int32(count.address)
     first_row, end_row, first, end = 0, rows, 0, columns
     if by_columns:
-        first, end = share(columns, LINE // 4, thread, threads)
+        first, end = share(columns, COLUMN_MULTIPLE, thread, threads)
     else:
         first_row, end_row = share(rows, 1, thread, threads)
     for column in range(first, min(end, cleared.columns), WIDTH):
