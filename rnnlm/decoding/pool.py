@@ -17,6 +17,7 @@ from rnnlm.backend.formula import same
 from rnnlm.backend.plain import Rows
 from rnnlm.backend.program import Array, Program
 from rnnlm.model.file import SavedModel
+from rnnlm.model.input_table import FEWEST_TOKENS
 from rnnlm.model.layer import Context, Phase, Shape
 from rnnlm.model.network import Network
 from rnnlm.model.outputs.base import Output
@@ -193,7 +194,7 @@ class StatePool:
         fed, batch = network.feed.host, network.batch
         into = fed["into"].reshape(-1, sequences)
         return _Recorded(
-            program, network.feed.send, fed["sources"][:, 0], batch.inputs, into, batch.targets[0], read
+            program, network.send, fed["sources"][:, 0], batch.inputs, into, batch.targets[0], read
         )
 
     def _record_advance(self, network: Network) -> Array:
@@ -219,9 +220,9 @@ class StatePool:
         self._recorded.clear()  # the programs hold the old tables
 
     def _count(self, units: int) -> None:
-        """Once it pays, programs that advance are recorded again with their first product precomputed."""
+        """Once it pays, programs that advance are recorded again to read an InputTable."""
         self._units_read += units
-        if not self._precomputing and self._graph.repays_precomputing(self._units_read):
+        if not self._precomputing and self._units_read >= FEWEST_TOKENS:
             self._precomputing = True
             self._recorded = {key: kept for key, kept in self._recorded.items() if not key[1]}
 

@@ -45,7 +45,7 @@ class Evaluator:
         """ln P of each target, [T, B]. Under padding it means nothing."""
         network = self.network
         network.load(batch)
-        network.feed.send()
+        network.send()
         self.program.run()
         return network.context.backend.download(network.context.logprob).reshape(batch.targets.shape)
 

@@ -83,7 +83,7 @@ class PrefixEvaluator(Evaluator):
         output, program = self._outputs.get(rows) or self._outputs.setdefault(rows, self._record_output(rows))
         output.feed.host["places"][:, 0] = self._head + np.arange(rows)
         output.batch.targets[: len(positions), 0] = scores.passage.targets[positions]
-        output.feed.send()
+        output.send()
         program.run()
         self._normalised[positions] = output.context.backend.download(output.context.logprob)[
             : len(positions), 0

@@ -18,6 +18,7 @@ from rnnlm.evaluation.evaluator import PADDING, Evaluator, Scores, consecutive
 from rnnlm.evaluation.perplexity import Passage, is_stream
 from rnnlm.evaluation.prefixes import PrefixEvaluator, repays_sharing
 from rnnlm.model.graph import Graph
+from rnnlm.model.input_table import FEWEST_TOKENS
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.outputs.classes import ClassOutput
 from rnnlm.model.parameters import Weights
@@ -52,7 +53,7 @@ class StaticScorer:
     def __init__(self, graph: Graph, weights: Weights, text: TokenFile, mode: Mode) -> None:
         self.graph, self.weights, self._is_stream = graph, weights, is_stream(text, mode)
         self.between_batches: Callable[[], None] = lambda: None
-        self._precompute_inputs = graph.repays_precomputing(text.tokens)
+        self._precompute_inputs = text.tokens >= FEWEST_TOKENS
         self._evaluators: dict[Shape, Evaluator] = {}
         self._state: np.ndarray | None = None  # where the passage before ended
         self._forgets = True

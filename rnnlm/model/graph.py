@@ -124,7 +124,7 @@ class Graph:
             readers = [reader for reader in self.layers.values() if name in reader.config.inputs]
             layer.only_multiplied = all(reader.multiplies_input for reader in readers)
             if isinstance(layer, Recurrent):
-                layer.input_table = self._table_behind(layer)
+                layer.embedding = self._table_behind(layer)
         multiplied = {layer.table for layer in self.layers.values() if layer.most_rows_used(1) is None}
         # The tensors with a row for each word of which a training step uses only some.
         self.tables = sorted(
@@ -153,10 +153,6 @@ class Graph:
                     self.output.size, most[layer.table] + (layer.most_rows_used(tokens) or 0)
                 )
         return most
-
-    def repays_precomputing(self, tokens: int) -> bool:
-        """Whether scoring this many tokens repays working something out for every word."""
-        return tokens > 2 * self.output.size
 
     def starting_tensors(self, init_range: float | None, unigram: bool = True) -> dict[str, ParameterSpec]:
         """The tensors, all but layer norm's drawn from ±init_range when that is given.

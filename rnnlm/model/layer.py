@@ -13,6 +13,7 @@ import numpy as np
 from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array
 from rnnlm.config.schema import LayerConfig
+from rnnlm.model.input_table import InputTable
 from rnnlm.model.parameters import Gradients, ParameterSpec, Weights
 from rnnlm.reader import Batch
 
@@ -58,9 +59,8 @@ class Context:
     keep: Array  # [N, 1]: 0 where the state is reset before the step
     mask: Array  # [N, 1]: 0 on padding
     logprob: Array  # [N, 1], out: ln P(target)
-    precompute_inputs: (
-        bool  # fixed weights will score so much text that a table for the whole vocabulary pays
-    )
+    precompute_inputs: bool  # fixed weights will score so much text that an InputTable pays
+    input_tables: list[InputTable] = field(default_factory=list)  # those that the program reads
     state: dict[str, Array] = field(default_factory=dict)  # [B, size] each, carried from window to window
     values: dict[str, Array] = field(default_factory=dict)  # each layer's output
 

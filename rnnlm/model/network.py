@@ -17,7 +17,7 @@ from rnnlm.reader import Batch
 class Network:
     """The buffers for windows of one shape. `forward` and `backward` add to the program being recorded.
 
-    To run a window: `load` a batch, call `feed.send()`, run the program. Then `context.logprob` has the
+    To run a window: `load` a batch, call `send`, run the program. Then `context.logprob` has the
     result, and `context.state` has moved on to the window's end.
     """
 
@@ -58,6 +58,11 @@ class Network:
         shape = self.context.shape
         for own, field in zip(self.batch, batch, strict=True):
             own[...] = field[:, shape.first_sequence : shape.first_sequence + shape.sequences]
+
+    def send(self) -> None:
+        for table in self.context.input_tables:
+            table.include(self.batch.inputs)
+        self.feed.send()
 
     def draw(self, seed: int, step: int) -> None:
         """Set the random choices of a training step."""

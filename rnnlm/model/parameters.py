@@ -1,7 +1,7 @@
 """A model's weights, and whatever else has their shapes, each set in one flat block of memory."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from rnnlm.arithmetic import round_up
 from rnnlm.backend.formula import same, zero
 from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array, Program
+from rnnlm.model.input_table import InputTable
 
 Kind = Literal["vector", "matrix", "table"]
 KINDS: tuple[Kind, ...] = ("vector", "matrix", "table")
@@ -88,7 +89,8 @@ class Weights(Arena):
 
     def __init__(self, backend: Backend, tensors: Mapping[str, ParameterSpec]) -> None:
         super().__init__(backend, tensors)
-        self._derived: dict[object, Any] = {}
+        self._packed: dict[str, Any] = {}
+        self._input_tables: dict[str, InputTable] = {}
         self._copiers: list[Program] = []
         self.operands: Arena = self
         if backend.operand_type != backend.real:
@@ -99,30 +101,26 @@ class Weights(Arena):
 
     def packed_transpose(self, name: str) -> Any:
         """The tensor's transpose, packed once for programs that do not change the weights."""
-        return self._derive(name, lambda: self.backend.pack(self.operands[name].T))
-
-    def projected_table(self, table: str, name: str) -> Array:
-        """table @ tensor.T, worked out once for programs that do not change the weights."""
-
-        def multiply() -> Array:
-            product = self.backend.zeros(len(self[table]), len(self[name]))
-            self.backend.matmul(product, self.operands[table], self.operands[name].T)
-            return product
-
-        return self._derive((table, name), multiply)
-
-    def _derive(self, key: object, record: Callable[[], Any]) -> Any:
-        if key not in self._derived:
+        if name not in self._packed:
             with self.backend.record() as copier:
-                self._derived[key] = record()
+                self._packed[name] = self.backend.pack(self.operands[name].T)
             copier.run()
             self._copiers.append(copier)
-        return self._derived[key]
+        return self._packed[name]
+
+    def input_table(self, embedding: str, name: str) -> InputTable:
+        """Of embedding @ tensor.T, for such programs too."""
+        if name not in self._input_tables:
+            factors = self.operands[embedding], self.packed_transpose(name)
+            self._input_tables[name] = InputTable(self.backend, *factors, len(self[name]))
+        return self._input_tables[name]
 
     def refresh(self) -> None:
         """Bring the copies up to date after the weights have changed."""
         for copier in self._copiers:
             copier.run()
+        for table in self._input_tables.values():
+            table.clear()
 
     def upload(self, values: Mapping[str, np.ndarray]) -> None:
         super().upload(values)

@@ -9,13 +9,12 @@ from rnnlm.backend.program import Array
 from rnnlm.backend.recurrence import FusedRecurrence, Projection, Recurrence, room_to_save
 from rnnlm.config.schema import LayerConfig
 from rnnlm.errors import InputError
+from rnnlm.model import input_table
 from rnnlm.model.cells import CELLS
 from rnnlm.model.dropout import dropper
 from rnnlm.model.layer import Backward, Context, Layer, Lexicon, Phase
 from rnnlm.model.parameters import ParameterSpec
 from rnnlm.model.projected_lstm import ProjectedLstm
-
-LARGEST_PROJECTED_TABLE = 2**25  # elements
 
 
 class Recurrent(Layer):
@@ -24,7 +23,7 @@ class Recurrent(Layer):
     keys = ("size", "proj_size", "weight_dropout")
     required_keys = ("size",)
     multiplies_input = True
-    input_table: str | None = None  # set by the graph: the tensor whose rows are the input, outside training
+    embedding: str | None = None  # set by the graph: the tensor whose rows are the input, outside training
 
     def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
         super().__init__(config, input_sizes, lexicon)
@@ -62,14 +61,14 @@ class Recurrent(Layer):
     def _projection(self, context: Context, x: Array) -> tuple[Projection, Array]:
         """How to get the gates from the input, and the input as it is multiplied."""
         backend, name, gates = context.backend, f"{self.name}.weight_ih", self.cell.gates * self.units
-        if (
-            not (context.precompute_inputs and self.input_table)
-            or len(self.lexicon) * gates > LARGEST_PROJECTED_TABLE
-        ):
+        words = len(self.lexicon)
+        has_room = input_table.capacity(words, gates) >= min(words, context.shape.rows)
+        if not (context.precompute_inputs and self.embedding and has_room):
             x, weight = backend.operand(x), context.transposed(name)
             return lambda out, rows: backend.matmul(out, x[rows], weight), x
-        table = context.weights.projected_table(self.input_table, name)
-        return lambda out, rows: backend.gather(out, table, context.words[rows]), x
+        context.input_tables.append(table := context.weights.input_table(self.embedding, name))
+        places = backend.take(table.places, context.words)
+        return lambda out, rows: backend.gather(out, table.rows, places[rows]), x
 
     def forward(self, context: Context, *inputs: Array) -> tuple[Array, Backward]:
         backend, cell, name = context.backend, self.cell, f"{self.name}.weight_hh"

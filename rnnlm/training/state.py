@@ -45,7 +45,7 @@ class TrainingState:
             optimizer.catch_up_all()
         network.load(batch)
         network.draw(self._seed, optimizer.steps + 1)
-        network.feed.send()
+        network.send()
         optimizer.prepare(self._all_rows or network.rows_used(batch), lrate, average_share)
         return (EXACT,) if exact else ()
 
