@@ -7,6 +7,7 @@ from networks import MODELS, SMALL, layer, make_batch, make_graph, make_weights
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import InputError
 from rnnlm.evaluation.evaluator import Evaluator
+from rnnlm.model import input_table
 from rnnlm.model.graph import Graph
 from rnnlm.model.layer import Phase, Shape
 from rnnlm.model.network import Network
@@ -53,6 +54,19 @@ def test_a_looked_up_product_follows_the_weights():
     for seed in range(2):
         weights.upload(initial_values(graph.tensors, seed))
         np.testing.assert_allclose(looking_up.logprobs(batch), multiplying.logprobs(batch), rtol=1e-12)
+
+
+def test_a_full_table_of_products_makes_room_for_new_words(open_tuned, monkeypatch):
+    graph, shape = make_graph(MODELS["lstm"], words=301), Shape(8, 9)
+    monkeypatch.setattr(input_table, "LARGEST_TABLE", 80 * graph.tensors["rnn0.bias"].shape[0])
+    weights = make_weights(open_tuned("float32"), graph)
+    multiplying, looking_up = (
+        Evaluator(graph, weights, shape, precompute_inputs=each) for each in (False, True)
+    )
+    assert [len(table.rows) for table in looking_up.network.context.input_tables] == [80]
+    for seed in (0, 1, 1, 2, 0):
+        batch = make_batch(shape, 301, seed)
+        np.testing.assert_allclose(looking_up.logprobs(batch), multiplying.logprobs(batch), atol=1e-5)
 
 
 def test_tensors_are_named_and_shaped_as_in_pytorch():

@@ -211,3 +211,11 @@ def test_a_table_has_each_words_surprisal(tmp_path, unit):
 def test_json_marks_unknown_words_and_echoes_markers(path):
     fields = json.loads(run("score", "--model", path, "--format", "json", stdin="<S> <UNK> yak <eos>").stdout)
     assert (fields["units"], fields["oov"]) == (["<UNK>", "yak", "</s>"], [False, True, False])
+
+
+def test_a_class_output_scores_many_sentences_as_it_does_a_few(tmp_path):
+    path = save_tiny_model(tmp_path, MODELS["lstm"] | {"output": "class"}, "sentence")
+    model, other = (rnnlm.load(path, device="cpu", precision="float32") for _ in range(2))
+    lines = [" ".join(line) for line in np.random.default_rng(0).choice(WORDS[2:], (700, 14))]
+    few_at_once = [score for first in range(0, 700, 10) for score in model.score(lines[first : first + 10])]
+    assert other.score(lines) == pytest.approx(few_at_once, rel=1e-6)

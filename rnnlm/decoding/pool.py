@@ -28,7 +28,8 @@ ZERO = 0  # the slot of the state before any input
 SPARE = 1  # the slot that padding writes to
 FIRST_CAPACITY = 4096
 # Each shape has a program with buffers of its own, so there are only a few.
-SEQUENCES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+SEQUENCES: tuple[int, ...] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+LARGE_BATCHES = (1024, 4096)  # never padded
 STEPS = (1, 4, 16, 64)
 
 _HIDDEN = "the output's input"
@@ -142,8 +143,10 @@ class StatePool:
         self, question: Question | None, sources: Ids, targets: Ids | None, units: Any = (), into: Any = ()
     ) -> Any:
         """Advance the sources if there are units, and then answer the question if there is one."""
-        used, most = len(sources), SEQUENCES[-1]
-        if used > most:
+        used, sizes = len(sources), SEQUENCES
+        if question is self._predict and not len(units) and self.output.prefers_large_batches:
+            sizes += tuple(size for size in LARGE_BATCHES if size <= used)
+        if used > (most := sizes[-1]):
             parts = [
                 self._run(
                     question,
@@ -157,7 +160,7 @@ class StatePool:
             return question and np.concatenate(parts)
 
         self._count(used * len(units))
-        key = question, len(units), SEQUENCES[bisect.bisect_left(SEQUENCES, used)]
+        key = question, len(units), sizes[bisect.bisect_left(sizes, used)]
         recorded = self._recorded.get(key) or self._recorded.setdefault(key, self._record(*key))
         # The padding reads whatever it was last given, which does no harm, and writes to the spare slot.
         recorded.sources[:used] = sources

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from rnnlm.decoding.pool import SPARE, STEPS, StatePool
+from rnnlm.decoding.pool import LARGE_BATCHES, SPARE, STEPS, StatePool
 
 SENTENCES_AT_ONCE = 2048
 # States wait until there are this many, so that the output layer gets full batches.
@@ -99,7 +99,7 @@ def _walk(pool: StatePool, start: int, trie: Trie) -> np.ndarray:
             into[real] = slots[window[real]] = pool.allocate(int(real.sum()))
             pool.advance(slots[trie.parents[window[0]]], trie.units[window], into)
             waiting += window.size
-            if waiting >= STATES_AT_ONCE:
+            if waiting >= (LARGE_BATCHES[-1] if pool.output.prefers_large_batches else STATES_AT_ONCE):
                 scored, waiting = score_children_up_to(window.max()), 0
                 freed = free_before(window[0, 0])
         score_children_up_to(len(slots))

@@ -20,7 +20,6 @@ from rnnlm.evaluation.prefixes import PrefixEvaluator, repays_sharing
 from rnnlm.model.graph import Graph
 from rnnlm.model.input_table import FEWEST_TOKENS
 from rnnlm.model.layer import Phase, Shape
-from rnnlm.model.outputs.classes import ClassOutput
 from rnnlm.model.parameters import Weights
 
 logger = logging.getLogger("rnnlm")
@@ -32,6 +31,7 @@ SMALL_BATCH_SHARE = 4
 
 FEW_STEPS, MOST_STEPS = 64, 256  # each takes time to record
 BUSY_ROWS = 128  # with fewer, a product waits for its weights to come from memory
+MANY_WORDS = 2**15  # their weights come from beyond any cache
 MOST_SEQUENCES = 64
 # Trained models take some hundreds of steps to forget how they started.
 SHORTEST_JOINED_SEQUENCE = 8192
@@ -117,12 +117,11 @@ class StaticScorer:
         return joined
 
     def _evaluator(self, length: int, sequences: int) -> Evaluator:
-        large = self.weights.backend.asynchronous or isinstance(self.graph.output, ClassOutput)
+        large = self.weights.backend.asynchronous or self.graph.output.prefers_large_batches
         steps = min(BATCH_TOKENS // sequences, MOST_STEPS)
         if not large:
-            steps = min(
-                BATCH_TOKENS // SMALL_BATCH_SHARE // sequences, max(FEW_STEPS, BUSY_ROWS // sequences)
-            )
+            rows = BUSY_ROWS * (2 if self.graph.output.size > MANY_WORDS else 1)
+            steps = min(BATCH_TOKENS // SMALL_BATCH_SHARE // sequences, max(FEW_STEPS, rows // sequences))
         # Even batches, so that a short text is not padded to twice its length.
         shape = Shape(ceil_div(length, ceil_div(length, steps)), sequences)
         if shape not in self._evaluators:

@@ -38,6 +38,7 @@ class Stages(NamedTuple):
 
 
 class Output(Layer, abc.ABC):
+    prefers_large_batches = False  # a row uses few of the weights, so few rows share the cost of reading one
     multiplies_input = True
 
     def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:

@@ -19,6 +19,7 @@ class ClassOutput(WordLogits):
     """P(word) = P(class) * P(word | class). A class is a run of word ids."""
 
     keys = ("tied", "classes")
+    prefers_large_batches = True
 
     def __init__(self, config: LayerConfig, input_sizes: Sequence[int], lexicon: Lexicon) -> None:
         super().__init__(config, input_sizes, lexicon)
