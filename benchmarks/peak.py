@@ -6,9 +6,10 @@ from types import ModuleType
 
 from rnnlm.backend.cpu.arguments import Matrix, Work, at, part
 from rnnlm.backend.cpu.backend import NUMBER_FORMATS, CpuBackend
-from rnnlm.backend.cpu.fetching import Cursor
+from rnnlm.backend.cpu.fetching import Cursor, Fetches
 from rnnlm.backend.cpu.machine import PANEL
-from rnnlm.backend.cpu.tiles import Tile, multiply_tile
+from rnnlm.backend.cpu.packing import as_panels, as_rows
+from rnnlm.backend.cpu.products import multiply_block
 
 ROUNDS, WORDS = 4000, 128
 
@@ -16,9 +17,11 @@ ROUNDS, WORDS = 4000, 128
 def _repeat_a_tile(thread: int, threads: int, memory: Matrix, number_format: ModuleType) -> None:
     first_row = thread * (memory.rows // threads)
     c = part(memory, first_row, first_row + number_format.TILE_ROWS, 0, PANEL)
-    b = at(memory, first_row + 8, 0)
+    start = at(memory, first_row + 40, 0)
+    a, b = as_rows(start, 4 * WORDS), as_panels(start, 0)
+    nothing = Fetches(Cursor(0, 0, 0, 0, 0), part(memory, 0, 0, 0, 0), 0, 0, False)
     for _ in range(ROUNDS):
-        multiply_tile(Tile(c, b, 4 * WORDS, b, WORDS, False, b, 0), Cursor(b, b, b, b, 0), number_format)
+        multiply_block(c, a, b, WORDS, False, nothing, 0, number_format)
 
 
 @functools.cache

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from rnnlm.precision import Precision
     from rnnlm.training.schedule import EpochResult
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "ArpaModel",
     "Cache",

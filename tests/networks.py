@@ -101,6 +101,16 @@ def assert_close(actual, expected, tolerance):
 
 
 PRODUCT_SIZES = [(1, 1, 1), (1, 33, 70), (7, 1, 5), (13, 19, 1), (20, 65, 131), (451, 1803, 17), (5, 9, 4711)]
+PRODUCT_SIZES += [(81, 600, 161)]
+
+
+def random_floats(rows, depth, columns):
+    """Two operands, in float64, that float32 holds exactly."""
+    random = np.random.default_rng(0)
+    return (
+        random.normal(size=size).astype(np.float32).astype(float)
+        for size in ((rows, depth), (depth, columns))
+    )
 
 
 def every_product(backend, a, b):

@@ -3,6 +3,7 @@
 import gc
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import threading
@@ -18,22 +19,49 @@ from rnnlm.model.layer import Shape
 from rnnlm.training.optimizers import AdamW
 
 ROOT = Path(__file__).parent.parent
+AVX512 = "+sse2,+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512bf16,+avx512vnni"
+for_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
 
 # LLVM splits or joins vectors to suit the processor, so any width runs anywhere.
 WITH_WIDTH = """
 import sys, pytest
 from rnnlm.backend.cpu import machine
 machine.WIDTH, machine.PANEL, machine.NATIVE_BFLOAT16, machine.VNNI = {0}, 4 * {0}, False, False
+machine.AMX = False
 chosen = "cpu and (products or softmax or sums or (training_steps and sigmoid and float32))"
 files = "tests/test_kernels.py", "tests/test_int16.py", "tests/test_int8.py"
 chosen += " or twice_as_close or two_percent"
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen]))
 """
 
+WITH_EMULATED_AMX = """
+import sys, pytest
+sys.path.insert(0, "tests")
+from emulator import emulate_amx
+emulate_amx()
+files = "tests/test_kernels.py", "tests/test_int8.py", "tests/test_bfloat16x6.py"
+chosen = "(cpu and products and bfloat16) or two_percent or wrap_round or number_of_threads or split_products"
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen]))
+"""
+
+# Linux refuses a process whose stack for signals has no room for the tile registers.
+WITH_AMX_REFUSED = """
+import ctypes, sys, numpy as np
+stack = ctypes.create_string_buffer(8192)
+assert ctypes.CDLL(None).sigaltstack((ctypes.c_long * 3)(ctypes.addressof(stack), 0, len(stack)), None) == 0
+sys.path.insert(0, "tests")
+from networks import open_cpu, products_on
+from rnnlm.backend.cpu import machine
+product = products_on(open_cpu("bfloat16"), np.ones((5, 40)), np.ones((40, 9)))
+print(machine.AMX, machine.fastest_precision(), product.mean())
+"""
+
 COMPILE_ONLY = """
+from rnnlm.backend.cpu import machine
+machine.AMX = "amx" in machine.FEATURE_LIST
 from rnnlm.backend.cpu import arguments, linking, products
 from rnnlm.backend.cpu.formats import bfloat16, int8, int16
-for number_format in bfloat16, int16, int8:
+for number_format in {}:
     module = linking.optimised_module("multiply", 3, arguments.entry_point(products.multiply, number_format))
     print(linking.target_machine().emit_assembly(module))
 """
@@ -51,10 +79,24 @@ def test_kernels_at_another_vector_width(width):
     assert " passed" in python(WITH_WIDTH.format(width))
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_products_under_an_emulated_amx(tmp_path):
+    assert " passed" in python(WITH_EMULATED_AMX, RNNLM_CACHE_DIR=str(tmp_path))
+
+
+@for_x86
+def test_narrow_products_compile_to_amx_instructions():
+    features = f"{AVX512},+amx-tile,+amx-bf16,+amx-int8"
+    assembly = python(
+        COMPILE_ONLY.format("bfloat16, int8"), NUMBA_CPU_NAME="sapphirerapids", NUMBA_CPU_FEATURES=features
+    )
+    assert all(name in assembly for name in ("ldtilecfg", "tdpbf16ps", "tdpbusd", "tilerelease"))
+
+
+@for_x86
 def test_narrow_products_compile_to_the_dot_product_instructions():
-    features = "+sse2,+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512bf16,+avx512vnni"
-    assembly = python(COMPILE_ONLY, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES=features)
+    program = COMPILE_ONLY.format("bfloat16, int16, int8")
+    assembly = python(program, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES=AVX512)
     for instruction in ("vdpbf16ps", "vpdpwssd", "vpdpbusd"):
         products = [line for line in assembly.splitlines() if instruction in line]
         assert len(products) >= 24
@@ -68,15 +110,21 @@ def test_narrow_products_compile_to_the_dot_product_instructions():
         ("avx2 avx512f avx512vnni avx512bf16 sse4a", "bfloat16"),
         ("avx2 avx512f", "float32"),
         ("avx2 avx512f avx512vnni", "int16"),
-        ("avx2 avx512f avx512vnni avx512bf16 amx-bf16", "int16"),
+        ("avx2 avx512f avx512vnni avx512bf16", "int16"),
+        ("avx2 avx512f avx512vnni avx512bf16 amx-bf16", "bfloat16"),
         ("neon bf16", "float32"),
     ],
-    ids=["zen 3", "zen 4", "skylake", "ice lake", "sapphire rapids", "graviton 3"],
+    ids=["zen 3", "zen 4", "skylake", "ice lake", "cooper lake", "sapphire rapids", "graviton 3"],
 )
 def test_auto_follows_the_processors_features(features, precision):
     assert machine.fastest_precision(set(features.split())) == precision
     in_training = machine.fastest_step_precision(set(features.split()))
     assert in_training == ("int8" if "vnni" in features else precision)
+
+
+@pytest.mark.skipif(not machine.AMX, reason="needs AMX")
+def test_a_process_that_is_refused_amx_does_without():
+    assert python(WITH_AMX_REFUSED).split() == ["False", "int16", "40.0"]
 
 
 @pytest.mark.parametrize("name", ["lstm", "tanh", "sampled-tied"])

@@ -12,6 +12,7 @@ from networks import (
     make_weights,
     open_cpu,
     products_on,
+    random_floats,
     train_briefly,
 )
 
@@ -33,25 +34,17 @@ def products(a, b, threads=3):
     return products_on(open_cpu("float32", threads), a, b)
 
 
-def operands(rows, depth, columns):
-    random = np.random.default_rng(0)
-    return (
-        random.normal(size=size).astype(np.float32).astype(float)
-        for size in ((rows, depth), (depth, columns))
-    )
-
-
 @pytest.mark.parametrize(
     "sizes", [*PRODUCT_SIZES, *((6, depth, 70) for depth in (2, 15, 16, 47, 49, 384, 385, 769))]
 )
 def test_products_are_exact_to_the_last_digits_of_float32(sizes):
-    a, b = operands(*sizes)
+    a, b = random_floats(*sizes)
     lengths = np.linalg.norm(a, axis=1)[:, None] * np.linalg.norm(b, axis=0)
     assert np.abs((products(a, b) - a @ b) / lengths).max() < 5e-7
 
 
 def test_the_error_is_near_that_of_plain_products(monkeypatch):
-    a, b = operands(50, 600, 130)
+    a, b = random_floats(50, 600, 130)
     a, b = np.abs(a), b / 64
     paired = products(a, b)
     monkeypatch.setattr(machine, "SPARE_ADDERS", False)
@@ -61,7 +54,7 @@ def test_the_error_is_near_that_of_plain_products(monkeypatch):
 
 
 def test_each_row_and_column_has_a_scale_of_its_own():
-    (a, b), scales = operands(25, 900, 25), 2.0 ** np.linspace(-36, 36, 25)
+    (a, b), scales = random_floats(25, 900, 25), 2.0 ** np.linspace(-36, 36, 25)
     scaled = products(a * scales[:, None], b * scales)
     np.testing.assert_array_equal(scaled / scales[:, None] / scales, products(a, b))
 
@@ -72,7 +65,7 @@ def test_a_number_out_of_range_spoils_its_own_row_and_no_other(bad):
 
 
 def test_the_number_of_threads_changes_nothing():
-    a, b = operands(170, 900, 210)
+    a, b = random_floats(170, 900, 210)
     np.testing.assert_array_equal(products(a, b, 1), products(a, b, 6))
 
 

@@ -1,4 +1,4 @@
-"""Stands in for the GPU driver, so that the CUDA back end and its kernels run on the host through g++."""
+"""Stands in for the GPU driver and for AMX, so that their kernels run on any host through g++."""
 
 import ctypes
 import functools
@@ -42,6 +42,24 @@ def _entry(kernel):
     call = f'extern "C" void enter(const void* values) {{ {kernel.name}(*(const Arguments*)values); }}'
     text = f'#include "device.h"\nnamespace {{\n{kernel.source}\n}}\n{call}'
     return ctypes.CDLL(_library(text, "-O1" if kernel.cooperative else "-O0")).enter
+
+
+def emulate_amx():
+    """Call it before the CPU back end is imported, and with a kernel cache of its own."""
+    from llvmlite import binding, ir
+
+    from rnnlm.backend.cpu import machine
+
+    machine.WIDTH, machine.PANEL, machine.AMX, machine.SPARE_ADDERS = 16, 64, True, False
+    from rnnlm.backend.cpu import amx, simd
+
+    binding.load_library_permanently(str(_library((HERE / "amx.cpp").read_text(), "-O2")))
+    amx.emit_instruction = lambda builder, name, *operands: simd.call(
+        builder,
+        f"amx_{name}",
+        ir.VoidType(),
+        *(builder.zext(x, ir.IntType(64)) if isinstance(x.type, ir.IntType) else x for x in operands),
+    )
 
 
 def _matrix(factor, rows, columns, dtype):

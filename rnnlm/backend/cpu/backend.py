@@ -12,8 +12,9 @@ from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend.cpu import grouped, machine, products, row_kernels, softmax
 from rnnlm.backend.cpu.arguments import Kernel, Work, address_of, aligned_zeros, compiled
 from rnnlm.backend.cpu.elementwise import apply_formula, describe, formula_code
-from rnnlm.backend.cpu.formats import bfloat16, float32, int8, int16, winograd
+from rnnlm.backend.cpu.formats import bfloat16, bfloat16x6, float32, int8, int16, winograd
 from rnnlm.backend.cpu.grouped import ROWS, WHOLE, WORDS
+from rnnlm.backend.cpu.machine import CACHED_BYTES
 from rnnlm.backend.cpu.packing import BLOCK_ROWS
 from rnnlm.backend.cpu.runner import MOST_PARTS, CompiledProgram, Crew, chain
 from rnnlm.backend.cpu.simd import LINE
@@ -23,10 +24,11 @@ from rnnlm.backend.program import Array, Program
 from rnnlm.backend.recurrence import Recurrence, Step
 
 NUMBER_FORMATS = {"float32": float32, "bfloat16": bfloat16, "int16": int16, "int8": int8}
-# What can stay in a core's second-level cache beside the other operands, in bytes.
-CACHED_BYTES = 2**19 if machine.WIDTH == 16 else 2**18
 # Of B. A model with none so large is quick anyway, and is spared two seconds of compiling.
 LEAST_WINOGRAD_ELEMENTS = 2**21
+# In a smaller product, splitting floats into parts takes longer than AMX saves.
+LEAST_SPLIT_ROWS, LEAST_SPLIT_COLUMNS, LEAST_SPLIT_ELEMENTS = 192, 1024, 2**19
+SLAB_COLUMNS = 1024 if machine.AMX else 512  # at most
 
 
 @dataclass(frozen=True)
@@ -133,9 +135,14 @@ class CpuBackend(Backend):
     def pack(self, b: Array) -> Packed:
         return self._pack(b, self.zeros(*self._panels_shape(b)))
 
-    def _format_for(self, b: Array) -> ModuleType:
-        large = machine.SPARE_ADDERS and b.size >= LEAST_WINOGRAD_ELEMENTS
-        return winograd if large and self._format is float32 else self._format
+    def _format_for(self, b: Array, rows: int = 0) -> ModuleType:
+        """The rows of A make no difference to how B is packed."""
+        if self._format is float32 and machine.SPARE_ADDERS and b.size >= LEAST_WINOGRAD_ELEMENTS:
+            return winograd
+        large = (
+            rows >= LEAST_SPLIT_ROWS and b.shape[1] >= LEAST_SPLIT_COLUMNS and b.size >= LEAST_SPLIT_ELEMENTS
+        )
+        return bfloat16x6 if self._format is float32 and machine.AMX and large else self._format
 
     def _panels_shape(self, b: Array) -> tuple[int, int]:
         return ceil_div(b.shape[1], machine.PANEL), products.panel_size(len(b), self._format_for(b))
@@ -188,8 +195,8 @@ class CpuBackend(Backend):
 
         grids = [down for down in range(1, threads + 1) if threads % down == 0]
         threads_down = threads if self._by_sequences else min(grids, key=cost)
-        number_format = self._format_for(transposed)
-        if second and (threads_down < threads or self._format_for(second[1]) is not number_format):
+        number_format = self._format_for(transposed.T, height)
+        if second and (threads_down < threads or self._format_for(second[1], height) is not number_format):
             self._multiply(second[0], a, second[1], accumulate)
             second = None
         if panels is None and threads_down > 1 and not self._by_sequences:
@@ -242,14 +249,20 @@ class CpuBackend(Backend):
         self._start("rule out", softmax.rule_out, logits.size, logits=logits, words=words, targets=targets)
 
     def target_logprobs(self, logprob: Array, x: Array, packed: Any, bias: Array, targets: Array) -> None:
-        panels_in_slab = min(max(CACHED_BYTES // 2 // packed.panels[0].nbytes, 4), 512 // machine.PANEL)
-        slab_columns = panels_in_slab * machine.PANEL
+        panels_in_slab = min(
+            max(CACHED_BYTES // 2 // packed.panels[0].nbytes, 4), SLAB_COLUMNS // machine.PANEL
+        )
+        slab_columns, number_format = (
+            panels_in_slab * machine.PANEL,
+            self._format_for(packed.transposed.T, len(x)),
+        )
+        block_rows = bfloat16x6.MOST_ROWS if number_format is bfloat16x6 else BLOCK_ROWS
         tops, masses = (self.zeros(ceil_div(bias.shape[1], slab_columns), len(x)) for _ in range(2))
         self._start(
             "matmul and softmax",
             softmax.score_slabs,
             _product_work(len(x), packed.transposed),
-            multiply=compiled(products.multiply, self._format_for(packed.transposed)),
+            multiply=compiled(products.multiply, number_format),
             target_scores=logprob,
             tops=tops,
             masses=masses,
@@ -259,7 +272,8 @@ class CpuBackend(Backend):
             bias=bias,
             targets=targets,
             slab_columns=slab_columns,
-            blocks=self.zeros(self.threads * BLOCK_ROWS, slab_columns),
+            block_rows=block_rows,
+            blocks=self.zeros(self.threads * block_rows, slab_columns),
             scratch=self._scratch,
         )
         self._start("softmax", softmax.join_slabs, 16 * tops.size, logprob=logprob, tops=tops, masses=masses)

@@ -6,7 +6,8 @@ given, and once more in each caller. Here it only types and translates, and `lin
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any, TypeVar, cast
 
 from llvmlite import binding, ir
 from numba import types
@@ -104,14 +105,29 @@ def register(
     lower_builtin(function, types.VarArg(types.Any))(lower)
 
 
-def helper(function: Function) -> Function:
-    """Let kernels call a function, which is then inlined. Python can still call it too."""
+def _stand_in(name: Callable[..., Any], choose: Callable[[Sequence[Any]], Callable[..., Any]]) -> None:
+    """A call of `name` becomes one of the function that is chosen for its argument types."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[Any]) -> Any:
-        return emit_call(context.active_code_library, builder, function, signature.args, values)
+        return emit_call(context.active_code_library, builder, choose(signature.args), signature.args, values)
 
-    register(function, lambda *given: translate(function, given).signature, lower)
+    register(name, lambda *given: translate(choose(given), given).signature, lower)
+
+
+def helper(function: Function) -> Function:
+    """Let kernels call a function, which is then inlined. Python can still call it too."""
+    _stand_in(function, lambda _: function)
     return function
+
+
+def by_module(choose: Callable[[ModuleType], Function]) -> Function:
+    """A helper that is chosen by its last argument, a module. Only the one chosen is compiled."""
+
+    def name(*arguments: Any) -> Any:
+        return choose(arguments[-1])(*arguments)
+
+    _stand_in(name, lambda kinds: choose(kinds[-1].pymod))
+    return cast(Function, name)
 
 
 helper(ceil_div)

@@ -15,14 +15,16 @@ from numba.core import cgutils
 from rnnlm.backend.cpu import simd
 from rnnlm.backend.cpu.arguments import Matrix, at, matrix_of, share
 from rnnlm.backend.cpu.compiling import Library, emit_call
+from rnnlm.backend.cpu.fetching import fetch_far_ahead
 from rnnlm.backend.cpu.linking import LONG, code_address
-from rnnlm.backend.cpu.machine import WIDTH
+from rnnlm.backend.cpu.machine import WIDTH, XEON
 from rnnlm.backend.cpu.simd import FLOAT, INT, LINE, REALS, Vector, read_int32, real, store
 from rnnlm.backend.cpu.system import call_code
 from rnnlm.backend.formula import Formula, Kind, Statement, trace
 
 # With more arrays than this, the processor's own prefetching loses track of them.
 STREAMS = 16
+LONG_ROW = 4096
 # Whole cache lines and pairs of vectors, so that a column meets the same code under any number of threads.
 COLUMN_MULTIPLE = max(LINE // 4, 2 * WIDTH)
 
@@ -61,7 +63,8 @@ class Operand(NamedTuple):
     whole: bool  # uint32
     broadcast: bool  # it has one column
     indexed: bool  # Rows
-    fetched: bool  # ahead of its use
+    fetched: bool  # a row ahead of its use
+    long: bool  # its rows are fetched as they are read
 
 
 def describe(arrays: Sequence[np.ndarray], indexed: Sequence[bool]) -> tuple[tuple[Operand, ...], np.ndarray]:
@@ -71,8 +74,10 @@ def describe(arrays: Sequence[np.ndarray], indexed: Sequence[bool]) -> tuple[tup
         address, _, columns, row_stride, column_stride = matrix_of(x)
         assert column_stride in (0, 4)
         streamed = len(arrays) > STREAMS and columns > 1 and row_stride > 0
-        fetched = (by_id or streamed) and (address, row_stride) not in places
-        kinds.append(Operand(x.dtype.kind == "u", columns == 1, by_id, fetched))
+        is_new = (address, row_stride) not in places
+        fetched = is_new and (by_id or streamed)
+        long = is_new and not fetched and XEON and columns >= LONG_ROW and row_stride > 0
+        kinds.append(Operand(x.dtype.kind == "u", columns == 1, by_id, fetched, long))
         places.append((address, row_stride))
     return tuple(kinds), np.array(places, np.int64)
 
@@ -112,6 +117,12 @@ def formula_code(
                     )
             for start, line in itertools.product(upcoming, range(0, 4 * width, LINE)):
                 simd.prefetch.emit(builder, builder.add(builder.add(start, offset), LONG(line)))
+            for (x, start), line in itertools.product(
+                zip(operands, starts, strict=True), range(0, 4 * width, LINE)
+            ):
+                if x.long:
+                    here = builder.add(builder.add(start, offset), LONG(line))
+                    emit_call(library, builder, fetch_far_ahead, [simd.ADDRESS], [here])
             for statement in traced.statements:
                 values[statement.name] = _emit_statement(library, builder, statement, values, reals)
             for start, name in zip(starts, traced.results, strict=False):

@@ -6,6 +6,8 @@ from rnnlm.backend.cpu.arguments import Matrix, part
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.simd import LINE, prefetch, read_int64
 
+PAGE = 4096
+
 
 class Cursor(NamedTuple):
     """A walk through a block of memory, a cache line at a time."""
@@ -24,6 +26,13 @@ class Fetches(NamedTuple):
     arrays: Matrix  # an address and a row stride for each
     first_row: int
     end_row: int
+    b_is_distant: bool  # B is too large to stay in a core's cache
+
+
+@helper
+def fetch_far_ahead(address: int) -> None:
+    """Given each line of a long stretch in turn, it fetches each once, from sixteen pages at a time."""
+    prefetch(address + PAGE + 16 * (~address & (PAGE - PAGE // 16)))
 
 
 @helper
@@ -47,9 +56,9 @@ def fetch_next(cursor: Cursor) -> Cursor:
 @helper
 def moved_to(cursor: Cursor, fetches: Fetches) -> Fetches:
     """A cursor that has come to its end starts on the next array."""
-    _, arrays, first, end = fetches
+    _, arrays, first, end, b_is_distant = fetches
     if cursor.rows_left <= 0 and arrays.rows > 0:
         address, stride = read_int64(arrays.address), read_int64(arrays.address + 8)
         cursor = Cursor(address + first * stride, 0, stride, stride, end - first)
         arrays = part(arrays, 1, arrays.rows, 0, arrays.columns)
-    return Fetches(cursor, arrays, first, end)
+    return Fetches(cursor, arrays, first, end, b_is_distant)

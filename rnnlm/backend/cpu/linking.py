@@ -79,6 +79,7 @@ def optimised_module(symbol: str, parameters: int, emit: Emitter) -> Any:
 def _new_target_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         cpu=machine.NAME,
         features=machine.FEATURE_LIST,
@@ -99,4 +100,11 @@ def _engine() -> Any:
 def _build() -> tuple[object, ...]:
     """All else that shapes the code. Jobs on unlike processors may share a cache."""
     target = binding.get_process_triple(), machine.NAME, machine.FEATURE_LIST, machine.WIDTH, machine.PANEL
-    return source_digest("backend/cpu"), target, numba.__version__, llvmlite.__version__, sys.version
+    return (
+        source_digest("backend/cpu"),
+        target,
+        machine.AMX,
+        numba.__version__,
+        llvmlite.__version__,
+        sys.version,
+    )

@@ -5,13 +5,16 @@ second-level cache, and each panel of B passes over it in tiles. B is given as i
 """
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 
 from rnnlm.arithmetic import ceil_div, round_up
+from rnnlm.backend.cpu import amx, amx_tiles, tiles
 from rnnlm.backend.cpu.arguments import Matrix, at, part, share
-from rnnlm.backend.cpu.compiling import helper
+from rnnlm.backend.cpu.compiling import by_module, helper
 from rnnlm.backend.cpu.fetching import Cursor, Fetches, cursor_over, moved_to
-from rnnlm.backend.cpu.machine import PANEL, WIDTH
+from rnnlm.backend.cpu.formats import bfloat16x6
+from rnnlm.backend.cpu.machine import AMX, CACHED_BYTES, PANEL, WIDTH
 from rnnlm.backend.cpu.packing import (
     BLOCK_ROWS,
     RUNS_AT_ONCE,
@@ -19,23 +22,22 @@ from rnnlm.backend.cpu.packing import (
     Layout,
     as_panels,
     as_rows,
-    place,
     word_count,
     zero_runs,
 )
 from rnnlm.backend.cpu.simd import LINE, load_like, store
-from rnnlm.backend.cpu.tiles import Tile, multiply_row, multiply_tile, tile_height
 
 # The largest blocks, beside BLOCK_ROWS. The depth is in words.
 BLOCK_DEPTH = 416
 BLOCK_COLUMNS = 1536
 ROW_MULTIPLE = math.lcm(WIDTH, 12)  # whole squares to pack, and whole tiles
-# Each thread's scratch, in bytes: the packing's workspace, a block of A, a block of B. Each run has room
-# for a header.
+# Each thread's scratch, in bytes: the packing's workspace, a block of A, a block of B, and room for
+# `multiply_block`. Each run has room for a header.
 A_PITCH = 4 * BLOCK_DEPTH + LINE
 A_START = round_up(WORKSPACE_BYTES, LINE) + LINE
 B_START = A_START + BLOCK_ROWS * A_PITCH
-SCRATCH_BYTES = B_START + BLOCK_COLUMNS * A_PITCH
+ROOM_START = B_START + BLOCK_COLUMNS * A_PITCH
+SCRATCH_BYTES = ROOM_START + AMX * bfloat16x6.ROOM_BYTES
 
 
 def multiply(
@@ -72,13 +74,18 @@ def multiply(
         word_step = words
     # A shallow block that needs no scratch can be taller, and B then comes from memory less often.
     most_rows = max(BLOCK_ROWS, BLOCK_ROWS * BLOCK_DEPTH // word_step) if in_place else BLOCK_ROWS
-    row_step = _even_step(own_a.rows, most_rows, number_format.TILE_ROWS if by_rows else ROW_MULTIPLE)
+    if in_place and number_format.TILE_ROWS == bfloat16x6.TILE_ROWS:
+        most_rows = bfloat16x6.MOST_ROWS
+    tiles_suffice = by_rows or number_format.TILE_ROWS % WIDTH == 0
+    row_step = _even_step(own_a.rows, most_rows, number_format.TILE_ROWS if tiles_suffice else ROW_MULTIPLE)
     column_step, depth_step = (
         _even_step(end_column - first_column, BLOCK_COLUMNS, PANEL),
         per_word * word_step,
     )
     first_expected, end_expected = share(c.rows, 1, thread, threads)
-    fetches = Fetches(Cursor(0, 0, 0, 0, 0), expected, first_expected, end_expected)
+    b_bytes = panels.rows * panels.row_stride if panels.address else 4 * words * c.columns
+    b_is_distant = b_bytes > CACHED_BYTES * (threads // threads_down)
+    fetches = Fetches(Cursor(0, 0, 0, 0, 0), expected, first_expected, end_expected, b_is_distant)
 
     for column in range(first_column, end_column if own_a.rows else 0, column_step):
         own_c = part(c, first_row, end_row, column, min(column + column_step, end_column))
@@ -110,43 +117,25 @@ def multiply(
                         start = first_row + row
                         c_block = part(second_c, start, start + c_block.rows, 0, second_c.columns)
                         b_words = _packed_block(second_panels, column, word, word_step, number_format)
-                    fetches = _multiply_block(
+                    fetches = multiply_block(
                         c_block,
                         packed_a,
                         b_words,
                         min(word_step, words - word),
                         word > 0 or accumulate != 0,
                         fetches,
+                        workspace + ROOM_START,
                         number_format,
                     )
 
 
-@helper
-def _multiply_block(
-    c: Matrix, a: Layout, b: Layout, words: int, accumulate: bool, fetches: Fetches, number_format: ModuleType
-) -> Fetches:
-    """Meanwhile each panel's tiles fetch the next panel, and all the tiles go on with `fetches`."""
-    first_column = 0
-    while c.rows == 1 and first_column + 3 * PANEL < c.columns:
-        target, panel = part(c, 0, 1, first_column, c.columns), place(b, first_column, 0)
-        multiply_row(target, a.address, panel, b.panel_stride, words, accumulate, number_format)
-        first_column += 4 * PANEL
+def _block_multiplier(number_format: ModuleType) -> Callable[..., Fetches]:
+    if number_format is bfloat16x6:
+        return bfloat16x6.multiply_block
+    return (amx_tiles if number_format.TILE_ROWS == 2 * amx.SIDE else tiles).multiply_block
 
-    for column in range(first_column, c.columns, PANEL):
-        # Tiles are as even as can be, since a short one is slow.
-        tiles = ceil_div(c.rows, tile_height(c.columns - column, number_format))
-        height, taller_tiles = c.rows // tiles, c.rows % tiles
-        pace = min(LINE, ceil_div(4 * PANEL, tiles))
-        panel, row = place(b, column, 0), 0
-        for index in range(tiles):
-            end_row, next_b = (
-                row + height + (index < taller_tiles),
-                panel + b.panel_stride + index * pace * words,
-            )
-            target, rows_of_a = part(c, row, end_row, column, c.columns), a.address + row * a.run_stride
-            tile = Tile(target, rows_of_a, a.run_stride, panel, words, accumulate, next_b, pace)
-            fetches, row = moved_to(multiply_tile(tile, fetches.cursor, number_format), fetches), end_row
-    return fetches
+
+multiply_block = by_module(_block_multiplier)
 
 
 @helper

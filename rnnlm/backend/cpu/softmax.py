@@ -9,7 +9,6 @@ from rnnlm.backend.cpu.arguments import Matrix, at, part, share
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.grouped import row_class_range
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
-from rnnlm.backend.cpu.packing import BLOCK_ROWS
 from rnnlm.backend.cpu.simd import (
     Vec,
     exp,
@@ -128,6 +127,7 @@ def score_slabs(
     bias: Matrix,
     targets: Matrix,
     slab_columns: int,
+    block_rows: int,
     blocks: Matrix,
     scratch: Matrix,
 ) -> None:
@@ -136,9 +136,9 @@ def score_slabs(
     A slab's weights stay in cache while all the rows pass. `blocks` has room for each thread's block of
     logits, and `multiply` is the code of `products.multiply`.
     """
-    row_blocks, absent = ceil_div(x.rows, BLOCK_ROWS), Matrix(0, 0, 0, 0, 0)
+    row_blocks, absent = ceil_div(x.rows, block_rows), Matrix(0, 0, 0, 0, 0)
     block, own_scratch = (
-        part(blocks, thread * BLOCK_ROWS, blocks.rows, 0, blocks.columns),
+        part(blocks, thread * block_rows, blocks.rows, 0, blocks.columns),
         part(scratch, thread, scratch.rows, 0, scratch.columns),
     )
     first_piece, end_piece = share(tops.rows * row_blocks, 1, thread, threads)

@@ -3,11 +3,13 @@
 from types import ModuleType
 from typing import NamedTuple
 
+from rnnlm.arithmetic import ceil_div
 from rnnlm.backend.cpu.arguments import Matrix, part
 from rnnlm.backend.cpu.compiling import helper
-from rnnlm.backend.cpu.fetching import Cursor, fetch_next
+from rnnlm.backend.cpu.fetching import Cursor, Fetches, fetch_next, moved_to
 from rnnlm.backend.cpu.formats import float32
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
+from rnnlm.backend.cpu.packing import Layout, place
 from rnnlm.backend.cpu.simd import (
     LINE,
     Vec,
@@ -94,7 +96,7 @@ def _sum_rows(zeros: Vec, tile: Tile, upcoming: Cursor, number_format: ModuleTyp
 
 
 @helper
-def _store(target: int, columns: int, products: Vec, accumulate: bool) -> None:
+def store_products(target: int, columns: int, products: Vec, accumulate: bool) -> None:
     store(target, columns, products + load_like(target, columns, products) if accumulate else products)
 
 
@@ -102,7 +104,7 @@ def _store(target: int, columns: int, products: Vec, accumulate: bool) -> None:
 def _store_row(row: int, rows: int, sums: Vec, tile: Tile, number_format: ModuleType) -> None:
     if row < rows:
         products = number_format.finish(sums, tile.a + row * tile.a_pitch, tile.b)
-        _store(tile.c.address + row * tile.c.row_stride, tile.c.columns, products, tile.accumulate)
+        store_products(tile.c.address + row * tile.c.row_stride, tile.c.columns, products, tile.accumulate)
 
 
 @helper
@@ -123,7 +125,7 @@ def _sized_tile(rows: int, zeros: Vec, tile: Tile, upcoming: Cursor, number_form
 
 
 @helper
-def tile_height(columns: int, number_format: ModuleType) -> int:
+def _tile_height(columns: int, number_format: ModuleType) -> int:
     """The most rows. A tile that is only one register wide needs more, or its sums wait on each other."""
     return (
         12 if NARROW_TILES and number_format.TILE_ROWS == 6 and columns <= WIDTH else number_format.TILE_ROWS
@@ -159,7 +161,7 @@ def _narrow_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cur
 
 
 @helper
-def multiply_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cursor:
+def _multiply_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cursor:
     """Each size has a loop of its own. Returns how far it got with fetching `upcoming`."""
     rows, most = tile.c.rows, number_format.TILE_ROWS
     for row in range(rows):
@@ -184,7 +186,7 @@ def multiply_tile(tile: Tile, upcoming: Cursor, number_format: ModuleType) -> Cu
 
 
 @helper
-def multiply_row(
+def _multiply_row(
     c: Matrix, a: int, b: int, panel_stride: int, words: int, accumulate: bool, number_format: ModuleType
 ) -> None:
     """One row by four panels: a single panel's sums would wait on each other."""
@@ -202,7 +204,42 @@ def multiply_row(
                 float32.add_products(s2, third, b2 + offset),
                 float32.add_products(s3, third, b3 + offset),
             )
-    _store(c.address, PANEL, number_format.finish(s0, a, b), accumulate)
-    _store(c.address + 4 * PANEL, PANEL, number_format.finish(s1, a, b1), accumulate)
-    _store(c.address + 8 * PANEL, PANEL, number_format.finish(s2, a, b2), accumulate)
-    _store(c.address + 12 * PANEL, c.columns - 3 * PANEL, number_format.finish(s3, a, b3), accumulate)
+    store_products(c.address, PANEL, number_format.finish(s0, a, b), accumulate)
+    store_products(c.address + 4 * PANEL, PANEL, number_format.finish(s1, a, b1), accumulate)
+    store_products(c.address + 8 * PANEL, PANEL, number_format.finish(s2, a, b2), accumulate)
+    store_products(c.address + 12 * PANEL, c.columns - 3 * PANEL, number_format.finish(s3, a, b3), accumulate)
+
+
+@helper
+def multiply_block(
+    c: Matrix,
+    a: Layout,
+    b: Layout,
+    words: int,
+    accumulate: bool,
+    fetches: Fetches,
+    room: int,
+    number_format: ModuleType,
+) -> Fetches:
+    """Meanwhile each panel's tiles fetch the next panel, and all the tiles go on with `fetches`."""
+    first_column = 0
+    while c.rows == 1 and first_column + 3 * PANEL < c.columns:
+        target, panel = part(c, 0, 1, first_column, c.columns), place(b, first_column, 0)
+        _multiply_row(target, a.address, panel, b.panel_stride, words, accumulate, number_format)
+        first_column += 4 * PANEL
+
+    for column in range(first_column, c.columns, PANEL):
+        # Tiles are as even as can be, since a short one is slow.
+        tiles = ceil_div(c.rows, _tile_height(c.columns - column, number_format))
+        height, taller_tiles = c.rows // tiles, c.rows % tiles
+        pace = min(LINE, ceil_div(4 * PANEL, tiles))
+        panel, row = place(b, column, 0), 0
+        for index in range(tiles):
+            end_row, next_b = (
+                row + height + (index < taller_tiles),
+                panel + b.panel_stride + index * pace * words,
+            )
+            target, rows_of_a = part(c, row, end_row, column, c.columns), a.address + row * a.run_stride
+            tile = Tile(target, rows_of_a, a.run_stride, panel, words, accumulate, next_b, pace)
+            fetches, row = moved_to(_multiply_tile(tile, fetches.cursor, number_format), fetches), end_row
+    return fetches

@@ -14,5 +14,6 @@ of which holds one number, or two or four that are neighbours along the depth. A
     add_products      sums + a's words times a panel's
     finish            the sums as floats
 
-The formats that scale their runs have a little more, for scaling.py.
+One that runs on AMX has TILE_DEPTH, the words that `add_to_square` and `add_to_band` take, and a TILE_ROWS
+of 32. The formats that scale their runs have a little more, for scaling.py.
 """

@@ -4,9 +4,10 @@ from typing import Any
 
 from llvmlite import ir
 
+from rnnlm.backend.cpu import amx
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.formats.float32 import finish, pack  # noqa: F401
-from rnnlm.backend.cpu.machine import NATIVE_BFLOAT16, PANEL, WIDTH
+from rnnlm.backend.cpu.machine import AMX, NATIVE_BFLOAT16, PANEL, WIDTH
 from rnnlm.backend.cpu.simd import (
     REALS,
     SHORT,
@@ -21,7 +22,10 @@ from rnnlm.backend.cpu.simd import (
     spread_like,
 )
 
-PER_WORD, HEADER_WORDS, STEP, TILE_ROWS, FETCHES_AHEAD = 2, 0, 1, 6, True
+PER_WORD, HEADER_WORDS, FETCHES_AHEAD = 2, 0, True
+STEP, TILE_ROWS = (amx.SIDE, 2 * amx.SIDE) if AMX else (1, 6)
+TILE_DEPTH = amx.SIDE
+add_to_square, add_to_band = amx.multipliers("tdpbf16ps")
 
 
 class _BFloat(ir.Type):

@@ -11,10 +11,11 @@ from typing import Any
 
 from llvmlite import ir
 
+from rnnlm.backend.cpu import amx
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.formats.scaling import OWN_TERM, scaled_back, subtract_int32s
 from rnnlm.backend.cpu.formats.scaling import pack as pack
-from rnnlm.backend.cpu.machine import PANEL, VNNI, WIDTH
+from rnnlm.backend.cpu.machine import AMX, PANEL, VNNI, WIDTH
 from rnnlm.backend.cpu.packing import Layout, in_panels, place
 from rnnlm.backend.cpu.simd import (
     INT,
@@ -37,7 +38,10 @@ from rnnlm.backend.cpu.simd import (
     zero_panel,
 )
 
-PER_WORD, HEADER_WORDS, STEP, TILE_ROWS, FETCHES_AHEAD = 4, 2, 1, 6, True
+PER_WORD, HEADER_WORDS, FETCHES_AHEAD = 4, 2, True
+STEP, TILE_ROWS = (amx.SIDE, 2 * amx.SIDE) if AMX else (1, 6)
+TILE_DEPTH = amx.SIDE
+add_to_square, add_to_band = amx.multipliers("tdpbusd")
 FRACTION_BITS = 15  # as many as ROUNDER leaves below a byte, which it also raises by 128
 HALF = 2 ** (FRACTION_BITS - 1)
 LARGEST = 126.9999  # so that a gain's own rounding cannot carry a number past 127
@@ -84,8 +88,8 @@ def finish(sums: Vec, a: int, b: int) -> Vec:
 @helper
 def _fixed_point(numbers: Vec, gains: Vec, noisy: Vec) -> Vec:
     """A number's own last bits are its noise, so there is no generator to seed or to save."""
-    fixed = as_whole(numbers * (gains * real(2 * HALF)) + real(ROUNDER))
-    return fixed + ((as_whole(numbers) & noisy) ^ whole(HALF))
+    noisy_rounder = as_real((as_whole(numbers) & noisy) ^ as_whole(real(ROUNDER + HALF)))
+    return as_whole(numbers * (gains * real(2 * HALF)) + noisy_rounder)
 
 
 @helper
