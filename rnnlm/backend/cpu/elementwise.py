@@ -24,7 +24,7 @@ from rnnlm.backend.formula import Formula, Kind, Statement, trace
 
 # With more arrays than this, the processor's own prefetching loses track of them.
 STREAMS = 16
-LONG_ROW = 4096
+LONG_BYTES = 2**21  # more than stays in a core's cache
 # Whole cache lines and pairs of vectors, so that a column meets the same code under any number of threads.
 COLUMN_MULTIPLE = max(LINE // 4, 2 * WIDTH)
 
@@ -64,19 +64,20 @@ class Operand(NamedTuple):
     broadcast: bool  # it has one column
     indexed: bool  # Rows
     fetched: bool  # a row ahead of its use
-    long: bool  # its rows are fetched as they are read
+    long: bool  # a long stretch of memory, which is fetched pages ahead
 
 
 def describe(arrays: Sequence[np.ndarray], indexed: Sequence[bool]) -> tuple[tuple[Operand, ...], np.ndarray]:
     """What `formula_code` and `apply_formula` need to know of the operands."""
     kinds, places = [], []
     for x, by_id in zip(arrays, indexed, strict=True):
-        address, _, columns, row_stride, column_stride = matrix_of(x)
+        address, rows, columns, row_stride, column_stride = matrix_of(x)
         assert column_stride in (0, 4)
         streamed = len(arrays) > STREAMS and columns > 1 and row_stride > 0
         is_new = (address, row_stride) not in places
         fetched = is_new and (by_id or streamed)
-        long = is_new and not fetched and XEON and columns >= LONG_ROW and row_stride > 0
+        unbroken = 4 * columns <= row_stride <= 4 * columns + 2 * LINE and rows * row_stride >= LONG_BYTES
+        long = XEON and is_new and not fetched and unbroken
         kinds.append(Operand(x.dtype.kind == "u", columns == 1, by_id, fetched, long))
         places.append((address, row_stride))
     return tuple(kinds), np.array(places, np.int64)
