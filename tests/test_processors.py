@@ -10,8 +10,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
-from networks import MODELS, assert_close, make_graph, open_cpu, train_briefly
+from networks import MODELS, assert_close, make_graph, open_cpu, products_on, random_floats, train_briefly
 
 from rnnlm.backend.cpu import machine
 from rnnlm.backend.cpu.backend import CpuBackend
@@ -133,6 +134,11 @@ def test_results_do_not_depend_on_the_number_of_threads(name):
     for threads in (1, 5):
         results.append(train_briefly(open_cpu("float32", threads), graph, Shape(6, 7), AdamW(), 0.01))
     assert_close(*results, 0)
+
+
+def test_packing_a_large_operand_together_changes_no_product():
+    a, b = random_floats(36, 3000, 60)
+    np.testing.assert_array_equal(*(products_on(open_cpu("float32", threads), a, b) for threads in (1, 6)))
 
 
 @pytest.mark.parametrize("precision", ["float32", "int16"])

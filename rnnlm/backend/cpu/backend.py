@@ -215,6 +215,7 @@ class CpuBackend(Backend):
             scratch=self._scratch,
             accumulate=accumulate,
             threads_down=threads_down,
+            any_depth=isinstance(b, Packed),
             number_format=number_format,
         )
         self.launch("matmul", work)

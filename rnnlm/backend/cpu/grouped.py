@@ -77,6 +77,7 @@ def multiply_by_groups(
             scratch,
             accumulate,
             threads_down,
+            int64(0),
         )
         call_kernel(multiply, thread, threads, arguments)
         first = end

@@ -54,12 +54,14 @@ def multiply(
     scratch: Matrix,
     accumulate: int,
     threads_down: int,
+    any_depth: int,
     number_format: ModuleType,
 ) -> None:
     """`panels` is B as `pack_panels` left it, if it has been. `a_sums`, if given, gains A's row sums.
 
     The threads form a grid over C, `threads_down` high. A second product, if given, shares the packing of A.
     The `expected` arrays, if given, are fetched meanwhile, and otherwise each next block of A.
+    `any_depth` needs `panels`. It changes the rounding, so it must not follow from the number of threads.
     """
     workspace, per_word = at(scratch, thread, 0), number_format.PER_WORD
     by_rows = a.column_stride == 4
@@ -69,7 +71,7 @@ def multiply(
     words = word_count(a.columns, number_format)
     word_step = _word_step(words, number_format)
     in_place = per_word == 1 and number_format.HEADER_WORDS == 0 and by_rows
-    if in_place and panels.address != 0 and c.rows * words <= 4 * BLOCK_ROWS * BLOCK_DEPTH:
+    if in_place and any_depth != 0 and c.rows * words <= 4 * BLOCK_ROWS * BLOCK_DEPTH:
         # A few rows stay in cache at any depth, and packed panels are then read from end to end.
         word_step = words
     # A shallow block that needs no scratch can be taller, and B then comes from memory less often.

@@ -153,7 +153,7 @@ def score_slabs(
         own_weight = part(weight, first, end, 0, weight.columns)
         own_panels = part(panels, first // PANEL, panels.rows, 0, panels.columns)
         matrices = logits, own_x, own_weight, own_panels, absent, absent, absent, absent, own_scratch
-        call_kernel(multiply, 0, 1, (*matrices, int64(0), int64(1)))
+        call_kernel(multiply, 0, 1, (*matrices, int64(0), int64(1), int64(1)))
         for row in range(first_row, end_row):
             own, target = at(logits, row - first_row, 0), read_int32(at(targets, row, 0))
             if first <= target < end:
