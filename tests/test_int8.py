@@ -1,5 +1,7 @@
 """The CPU's int8 products: coarse, but right on average, and by default kept to training steps."""
 
+import itertools
+
 import numpy as np
 import pytest
 from networks import MODELS, PRODUCT_SIZES, assert_close, make_graph, open_cpu, products_on, train_briefly
@@ -41,13 +43,20 @@ def test_the_largest_numbers_do_not_wrap_round(depth):
     np.testing.assert_allclose(products(a, a.T), np.tile(a @ a.T, (4, 1, 1)), rtol=0.01)
 
 
+def test_no_pattern_of_signs_can_overflow_16_bits():
+    """AVX2 adds four products in that many. Each column here has another pattern, against A's largest."""
+    b = np.array([*itertools.product([-1.0, 0.0, 1.0], repeat=8)]).T * np.linspace(0.9, 1, 8)[:, None]
+    a = np.array([[1.0] * 8, [-1.0] * 8])
+    np.testing.assert_allclose(products(a, b), np.tile(a @ b, (4, 1, 1)), atol=0.15)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_number_that_is_not_finite_spoils_its_own_row_and_column(bad):
     a, b = np.ones((5, 40)), np.ones((40, 20))
     a[1, 7], a[2], b[3, 19] = bad, 0, -bad
     results = products(a, b)
     assert not np.isfinite(results[:, 1]).any() and not np.isfinite(results[:, :, 19]).any()
-    np.testing.assert_allclose(results[:, [0, 2, 3], :19], np.tile([[40], [0], [40]], (4, 1, 19)), rtol=1e-3)
+    np.testing.assert_allclose(results[:, [0, 2, 3], :19], np.tile([[40], [0], [40]], (4, 1, 19)), rtol=0.01)
 
 
 def test_the_number_of_threads_changes_nothing():

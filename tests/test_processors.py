@@ -27,11 +27,11 @@ for_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles fo
 WITH_WIDTH = """
 import sys, pytest
 from rnnlm.backend.cpu import machine
-machine.WIDTH, machine.PANEL, machine.NATIVE_BFLOAT16, machine.VNNI = {0}, 4 * {0}, False, False
+machine.WIDTH, machine.PANEL, machine.NATIVE_BFLOAT16, machine.VNNI = {}, {}, False, False
 machine.AMX = False
 chosen = "cpu and (products or softmax or sums or (training_steps and sigmoid and float32))"
 files = "tests/test_kernels.py", "tests/test_int16.py", "tests/test_int8.py"
-chosen += " or twice_as_close or two_percent"
+chosen += " or twice_as_close or two_percent or overflow_16"
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen]))
 """
 
@@ -75,9 +75,11 @@ def python(program, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize("width", [4, 16], ids=["neon", "avx512"])
-def test_kernels_at_another_vector_width(width):
-    assert " passed" in python(WITH_WIDTH.format(width))
+@pytest.mark.parametrize(("width", "panel"), [(4, 16), (8, 16), (16, 64)], ids=["neon", "avx2", "avx512"])
+def test_kernels_at_another_vector_width(width, panel):
+    if width == machine.WIDTH == 8:
+        pytest.skip("this processor's own")
+    assert " passed" in python(WITH_WIDTH.format(width, panel))
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
@@ -120,7 +122,7 @@ def test_narrow_products_compile_to_the_dot_product_instructions():
 def test_auto_follows_the_processors_features(features, precision):
     assert machine.fastest_precision(set(features.split())) == precision
     in_training = machine.fastest_step_precision(set(features.split()))
-    assert in_training == ("int8" if "vnni" in features else precision)
+    assert in_training == ("float32" if precision == "float32" else "int8")
 
 
 @pytest.mark.skipif(not machine.AMX, reason="needs AMX")

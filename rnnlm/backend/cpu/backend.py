@@ -12,7 +12,7 @@ from rnnlm.arithmetic import ceil_div, round_up
 from rnnlm.backend.cpu import grouped, machine, products, row_kernels, softmax
 from rnnlm.backend.cpu.arguments import Kernel, Work, address_of, aligned_zeros, compiled
 from rnnlm.backend.cpu.elementwise import apply_formula, describe, formula_code
-from rnnlm.backend.cpu.formats import bfloat16, bfloat16x6, float32, int8, int16, winograd
+from rnnlm.backend.cpu.formats import bfloat16, bfloat16x6, float32, int8, int8_avx2, int16, winograd
 from rnnlm.backend.cpu.grouped import ROWS, WHOLE, WORDS
 from rnnlm.backend.cpu.machine import CACHED_BYTES
 from rnnlm.backend.cpu.packing import BLOCK_ROWS
@@ -24,6 +24,8 @@ from rnnlm.backend.program import Array, Program
 from rnnlm.backend.recurrence import Recurrence, Step
 
 NUMBER_FORMATS = {"float32": float32, "bfloat16": bfloat16, "int16": int16, "int8": int8}
+if machine.AVX2 and machine.WIDTH == 8:
+    NUMBER_FORMATS["int8"] = int8_avx2
 # Of B. A model with none so large is quick anyway, and is spared two seconds of compiling.
 LEAST_WINOGRAD_ELEMENTS = 2**21
 # In a smaller product, splitting floats into parts takes longer than AMX saves.

@@ -51,7 +51,8 @@ def fastest_precision(features: Set[str] = _FEATURES) -> str:
 
 
 def fastest_step_precision(features: Set[str] = _FEATURES) -> str:
-    return "int8" if "avx512vnni" in features else fastest_precision(features)
+    precision = fastest_precision(features)
+    return "int8" if "avx512vnni" in features or precision == "int16" else precision
 
 
 # More threads than this spend longer at the barrier between two time steps than they save.

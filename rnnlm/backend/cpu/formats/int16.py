@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.formats.scaling import OWN_TERM, scaled_back, subtract_int32s
+from rnnlm.backend.cpu.formats.scaling import measure_runs as measure_runs
 from rnnlm.backend.cpu.formats.scaling import pack as pack
 from rnnlm.backend.cpu.machine import AVX2, PANEL, VNNI, WIDTH
 from rnnlm.backend.cpu.packing import Layout, in_panels, place

@@ -14,6 +14,7 @@ from llvmlite import ir
 from rnnlm.backend.cpu import amx
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.formats.scaling import OWN_TERM, scaled_back, subtract_int32s
+from rnnlm.backend.cpu.formats.scaling import measure_runs as measure_runs
 from rnnlm.backend.cpu.formats.scaling import pack as pack
 from rnnlm.backend.cpu.machine import AMX, PANEL, VNNI, WIDTH
 from rnnlm.backend.cpu.packing import Layout, in_panels, place
@@ -47,14 +48,14 @@ HALF = 2 ** (FRACTION_BITS - 1)
 LARGEST = 126.9999  # so that a gain's own rounding cannot carry a number past 127
 LEAST_MEASURE = 1e-30  # keeps the gain of a run of zeros finite
 SIGN_BITS = 0x80808080
-_BYTES = ir.VectorType(ir.IntType(8), 4 * WIDTH)
+BYTES = ir.VectorType(ir.IntType(8), 4 * WIDTH)
 
 
 def _emit_dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     sums, *factors = recast(builder, INT, sums, unsigned, signed)
     if VNNI:
         return call(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, *factors)
-    wide, (unsigned, signed) = ir.VectorType(INT, 4 * WIDTH), (builder.bitcast(x, _BYTES) for x in factors)
+    wide, (unsigned, signed) = ir.VectorType(INT, 4 * WIDTH), (builder.bitcast(x, BYTES) for x in factors)
     products = builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide))
     for byte in range(4):
         sums = builder.add(sums, shuffle(builder, products, products, range(byte, 4 * WIDTH, 4)))
@@ -71,7 +72,7 @@ def _add_offsets(builder: Any, sums: Any, signed: Any) -> Any:
 
 @by_register(1)
 def _first_bytes_first(builder: Any, words: Any) -> Any:
-    both = builder.bitcast(words, _BYTES)
+    both = builder.bitcast(words, BYTES)
     return shuffle(builder, both, both, [4 * word + byte for byte in range(4) for word in range(WIDTH)])
 
 

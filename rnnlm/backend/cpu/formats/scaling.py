@@ -3,6 +3,7 @@
 A run's header has the value of one unit, and a term of the run's own that the format takes off each sum.
 The format has:
 
+    measure_runs      as a rule the one below, which uses the next two
     measure           running measures of WIDTH runs, with one more number of each
     measure_whole     one run's measure, from two vectors of measures of its parts
     gains_for         the gains of runs with these measures
@@ -73,7 +74,11 @@ def pack(m: Matrix, into: Layout, workspace: int, number_format: ModuleType) -> 
     gains = workspace + GAINS
     for first in range(0, m.rows, STRIP):
         strip, target = part(m, first, first + STRIP, 0, m.columns), from_run(into, first)
-        _find_gains(strip, gains, number_format)
+        for run in range(0, STRIP, WIDTH):
+            store(gains + 4 * run, WIDTH, real(0.0))
+        number_format.measure_runs(strip, gains, in_panels(into), number_format)
+        for run in range(0, STRIP, WIDTH):
+            store(gains + 4 * run, WIDTH, number_format.gains_for(load(gains + 4 * run, WIDTH)))
         copy(strip, target, workspace, number_format)
         if in_panels(into):
             for run in range(0, strip.rows, WIDTH):
@@ -85,9 +90,8 @@ def pack(m: Matrix, into: Layout, workspace: int, number_format: ModuleType) -> 
 
 
 @helper
-def _find_gains(m: Matrix, gains: int, number_format: ModuleType) -> None:
-    for run in range(0, STRIP, WIDTH):
-        store(gains + 4 * run, WIDTH, real(0.0))
+def measure_runs(m: Matrix, target: int, of_b: bool, number_format: ModuleType) -> None:
+    """`target` has a float for each run, and starts as zeros."""
     if m.column_stride == 4:
         for run in range(m.rows):
             source, even, odd = at(m, run, 0), real(0.0), real(0.0)
@@ -97,15 +101,13 @@ def _find_gains(m: Matrix, gains: int, number_format: ModuleType) -> None:
                 odd = number_format.measure(odd, load(numbers + 4 * WIDTH, left - WIDTH))
                 prefetch(numbers + 2 * m.row_stride)
                 prefetch(numbers + 2 * m.row_stride + 4 * WIDTH)
-            write_float(gains + 4 * run, number_format.measure_whole(even, odd))
+            write_float(target + 4 * run, number_format.measure_whole(even, odd))
     else:
         for first in range(0, m.columns, 8):
             for run in range(0, m.rows, RUNS_AT_ONCE):
-                measures = load_like(gains + 4 * run, RUNS_AT_ONCE, zero_runs())
+                measures = load_like(target + 4 * run, RUNS_AT_ONCE, zero_runs())
                 for depth in range(first, min(first + 8, m.columns)):
                     numbers = at(m, 0, depth) + 4 * run
                     measures = number_format.measure(measures, load_like(numbers, m.rows - run, measures))
                     prefetch_floats(numbers + 16 * m.column_stride, RUNS_AT_ONCE)
-                store(gains + 4 * run, RUNS_AT_ONCE, measures)
-    for run in range(0, STRIP, WIDTH):
-        store(gains + 4 * run, WIDTH, number_format.gains_for(load(gains + 4 * run, WIDTH)))
+                store(target + 4 * run, RUNS_AT_ONCE, measures)

@@ -11,6 +11,7 @@ from typing import Any
 from rnnlm.backend.cpu.compiling import helper
 from rnnlm.backend.cpu.formats.int16 import LEAST_SQUARE, measure, measure_whole  # noqa: F401
 from rnnlm.backend.cpu.formats.scaling import OWN_TERM, times_units
+from rnnlm.backend.cpu.formats.scaling import measure_runs as measure_runs
 from rnnlm.backend.cpu.formats.scaling import pack as pack
 from rnnlm.backend.cpu.machine import PANEL, WIDTH
 from rnnlm.backend.cpu.packing import Layout, in_panels, place
