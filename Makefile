@@ -33,5 +33,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed-ptb $(VENV)/installed-test: $(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*$(GPU_EXTRA)]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*$(GPU_EXTRA)]'
 	touch $@

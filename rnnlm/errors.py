@@ -22,12 +22,10 @@ class Stopped(RnnlmError):
     exit_status = 75
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, extra: str, remedy: str = "") -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"this needs the '{extra}' extra ({error}): "
-            f"run pip install '.[{extra}]' in rnnlm's source directory"
-        ) from error
+        remedy = remedy or f"run pip install '.[{extra}]' in rnnlm's source directory"
+        raise InputError(f"this needs the '{extra}' extra ({error}): {remedy}") from error

@@ -7,7 +7,7 @@ from rnnlm.corpus.markers import EOS
 from rnnlm.decoding.histories import History, WordScorer
 from rnnlm.errors import import_extra
 
-_decoder: Any = import_extra("flashlight.lib.text.decoder", "flashlight")
+_decoder: Any = import_extra("flashlight.lib.text.decoder", "flashlight", "build it as docs/decoders.md says")
 
 # A step reads all the weights, so it costs little more for this many states than for one.
 STATES_A_STEP = 16
