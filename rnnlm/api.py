@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,8 +43,6 @@ from rnnlm.model.parameters import Weights
 SENTENCES_A_GROUP = 4096
 
 _LATTICES = "this takes lattices from rnnlm.read_lattices"
-
-Item = TypeVar("Item")
 
 
 class Ensemble:
@@ -283,7 +281,7 @@ def _is_stream(mode: Mode) -> bool:
     return mode == "stream"
 
 
-def _not_a_string(items: Iterable[Item], usage: str) -> Iterable[Item]:
+def _not_a_string[Item](items: Iterable[Item], usage: str) -> Iterable[Item]:
     """A string would pass for a list of its letters."""
     if isinstance(items, str | bytes):
         raise TypeError(f"{usage}, not one string")

@@ -2,7 +2,6 @@
 
 import tomllib
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 import tomli_w
@@ -23,7 +22,6 @@ class LatticeWeights(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     word_penalty: float
 
 
-SomeWeights = TypeVar("SomeWeights", RescoreWeights, LatticeWeights)
 _TABLES = {RescoreWeights: "rescore", LatticeWeights: "lattice"}
 
 
@@ -31,7 +29,9 @@ def format_weights(weights: RescoreWeights | LatticeWeights) -> bytes:
     return tomli_w.dumps({_TABLES[type(weights)]: msgspec.to_builtins(weights)}).encode()
 
 
-def read_weights(path: Path, kind: type[SomeWeights]) -> SomeWeights:
+def read_weights[SomeWeights: (RescoreWeights, LatticeWeights)](
+    path: Path, kind: type[SomeWeights]
+) -> SomeWeights:
     table = _TABLES[kind]
     try:
         tables = tomllib.loads("\n".join(read_lines(path)))

@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -39,9 +38,6 @@ class _ModelHeader(Header, kw_only=True):
     layers: tuple[LayerConfig, ...]
 
 
-SomeHeader = TypeVar("SomeHeader", bound=Header)
-
-
 def write_tensors(
     path: Path, header: Header, vocabulary: Vocabulary, tensors: Mapping[str, np.ndarray]
 ) -> None:
@@ -69,7 +65,7 @@ def write_tensors(
         partial.chmod(mode)
 
 
-def read_tensors(
+def read_tensors[SomeHeader: Header](
     path: Path, kind: str, header_type: type[SomeHeader]
 ) -> tuple[SomeHeader, Vocabulary, dict[str, np.ndarray]]:
     try:

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from rnnlm.training.loss import SUMS
 GRACE_SECONDS = 2.0
 _LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 
-Item = TypeVar("Item")
 logger = logging.getLogger("rnnlm")
 
 
@@ -47,7 +46,7 @@ class Workers:
             train.bptt, sequences, self.rank * fewest + min(self.rank, spare), train.batch_size - sequences
         )
 
-    def gather(self, item: Item) -> list[Item]:
+    def gather[Item](self, item: Item) -> list[Item]:
         """Every worker's item, by rank."""
         return [item]
 
@@ -89,7 +88,7 @@ class MpiWorkers(Workers):
         self._failures = self._world.Dup()
         self._flag = np.zeros(1, np.bool_)
 
-    def gather(self, item: Item) -> list[Item]:
+    def gather[Item](self, item: Item) -> list[Item]:
         return self._world.allgather(item)
 
     def any(self, flag: bool) -> bool:

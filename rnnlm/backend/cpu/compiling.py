@@ -7,7 +7,7 @@ given, and once more in each caller. Here it only types and translates, and `lin
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from llvmlite import binding, ir
 from numba import types
@@ -20,8 +20,6 @@ from numba.core.typing.templates import AbstractTemplate, infer, infer_global
 from numba.extending import lower_builtin
 
 from rnnlm.arithmetic import ceil_div, round_up
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Pipeline(compiler.CompilerBase):
@@ -114,13 +112,13 @@ def _stand_in(name: Callable[..., Any], choose: Callable[[Sequence[Any]], Callab
     register(name, lambda *given: translate(choose(given), given).signature, lower)
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call a function, which is then inlined. Python can still call it too."""
     _stand_in(function, lambda _: function)
     return function
 
 
-def by_module(choose: Callable[[ModuleType], Function]) -> Function:
+def by_module[Function: Callable[..., Any]](choose: Callable[[ModuleType], Function]) -> Function:
     """A helper that is chosen by its last argument, a module. Only the one chosen is compiled."""
 
     def name(*arguments: Any) -> Any:
