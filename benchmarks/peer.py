@@ -6,7 +6,8 @@ step). Float16 is spared its loss scaling, which favours the peer.
 
 For a large vocabulary the embedding has sparse gradients, and the output is a sampled softmax or, with
 "+adaptive", PyTorch's adaptive softmax. Its rows are updated by SparseAdam, or under "+compile-update" by a
-compiled form of it. Neither decays or moves the rows that a batch leaves out, as rnnlm does.
+compiled form of it. Neither decays or moves the rows that a batch leaves out, as rnnlm does. A CUDA
+graph cannot follow the sizes of sparse gradients, so with "+graph" they are dense.
 """
 
 import functools
@@ -97,10 +98,10 @@ class Model(nn.Module):
 
 
 class LargeVocabularyModel(Model):
-    def __init__(self, case: Case, adaptive: bool) -> None:
+    def __init__(self, case: Case, adaptive: bool, sparse: bool) -> None:
         nn.Module.__init__(self)
         self.case, self.adaptive = case, adaptive
-        self.embedding = nn.Embedding(case.vocabulary, case.embedding, sparse=True)
+        self.embedding = nn.Embedding(case.vocabulary, case.embedding, sparse=sparse)
         self.stacks = nn.ModuleList([nn.LSTM(case.embedding, case.hidden[0])])
         self.input_norm = nn.LayerNorm(case.embedding)
         self.top = nn.Sequential(
@@ -111,7 +112,7 @@ class LargeVocabularyModel(Model):
             cutoffs = [cutoff for cutoff in (2000, 10_000, 50_000) if cutoff < case.vocabulary]
             self.output = nn.AdaptiveLogSoftmaxWithLoss(case.embedding, case.vocabulary, cutoffs)
             return
-        self.bias = nn.Embedding(case.vocabulary, 1, sparse=True)
+        self.bias = nn.Embedding(case.vocabulary, 1, sparse=sparse)
         odds = torch.from_numpy(case.frequencies**0.75)
         self.register_buffer("cumulative", (odds / odds.sum()).cumsum(0)[:-1])
         self.register_buffer("corrections", -(odds * case.samples / odds.sum()).log().float())
@@ -191,7 +192,9 @@ def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[],
     warnings.filterwarnings("ignore", "RNN module weights are not part")
     precision, *extras = mode.split("+")
     torch.set_flush_denormal(True)
-    model = (LargeVocabularyModel(case, "adaptive" in extras) if case.samples else Model(case)).to(device)
+    with torch.device(device):
+        large = "adaptive" in extras, "graph" not in extras
+        model = (LargeVocabularyModel(case, *large) if case.samples else Model(case)).to(device)
     text, decay, lrate = (
         torch.from_numpy(ids).long().to(device),
         AWD_WEIGHT_DECAY * case.awd,

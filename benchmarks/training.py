@@ -184,13 +184,14 @@ def peak_megabytes() -> float:
 def peer_modes(case: Case, device: str, precisions: list[str]) -> list[list[str]]:
     """The modes, grouped by process."""
     compiled = ["+compile"] + ["+compile+compile-update"] * (case.optimizer == "sgd" or case.samples > 0)
-    if case.samples:  # sparse gradients have sizes that a CUDA graph cannot follow
-        compiled += ["+adaptive", "+adaptive+compile-update"]
-    if device == "cpu" or case.samples:
-        return [[precision + extras] for precision in precisions for extras in ["", *compiled]]
-    variants = [extras + graph for extras in ["", *compiled] for graph in ("", "+graph")]
+    variants = ["", *compiled] + ["+adaptive", "+adaptive+compile-update"] * (case.samples > 0)
+    if device == "cpu":
+        return [[precision + extras] for precision in precisions for extras in variants]
+    # A graph launches the same kernels with less delay, so few modes are tried without one.
+    graphs = [f"{extras}+graph" for extras in variants[: 2 if case.samples else None]]
     return [
-        ["float32"] * (precision == "tf32") + [precision + extras for extras in variants]
+        ["float32+graph"] * (precision == "tf32")
+        + [precision + extras for extras in variants[: None if case.samples else 1] + graphs]
         for precision in precisions
     ]
 
