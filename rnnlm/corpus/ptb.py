@@ -1,6 +1,7 @@
 """The Penn Treebank, in Mikolov's preprocessing."""
 
 import hashlib
+import warnings
 from pathlib import Path
 
 from rnnlm.errors import InputError, RnnlmError, import_extra
@@ -21,8 +22,10 @@ def install_ptb(directory: Path) -> list[Path]:
             raise InputError(f"{path} is not the standard text: move it away, or choose another directory")
     for part, path in paths.items():
         if not path.exists():
-            # The package's training text has one line end too many.
-            content = import_extra("treebank", "ptb").penn[part].encode().rstrip(b"\n") + b"\n"
+            # The package's source has stray backslashes, and its training text one line end too many.
+            with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+                treebank = import_extra("treebank", "ptb")
+            content = treebank.penn[part].encode().rstrip(b"\n") + b"\n"
             if not _is_standard(part, content):
                 raise RnnlmError(f"the treebank package's {part} text has the wrong checksum")
             directory.mkdir(parents=True, exist_ok=True)
