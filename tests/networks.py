@@ -101,7 +101,7 @@ def assert_close(actual, expected, tolerance):
 
 
 PRODUCT_SIZES = [(1, 1, 1), (1, 33, 70), (7, 1, 5), (13, 19, 1), (20, 65, 131), (451, 1803, 17), (5, 9, 4711)]
-PRODUCT_SIZES += [(81, 600, 161)]
+PRODUCT_SIZES += [(81, 600, 161), (288, 30, 600)]  # the last fills every block of rows, at any width
 
 
 def random_floats(rows, depth, columns):

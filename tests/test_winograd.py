@@ -18,6 +18,7 @@ from networks import (
 
 from rnnlm.backend.cpu import backend as cpu
 from rnnlm.backend.cpu import machine
+from rnnlm.backend.cpu.packing import BLOCK_ROWS
 from rnnlm.backend.plain import Backend
 from rnnlm.evaluation.evaluator import Evaluator
 from rnnlm.model.layer import Shape
@@ -41,6 +42,12 @@ def test_products_are_exact_to_the_last_digits_of_float32(sizes):
     a, b = random_floats(*sizes)
     lengths = np.linalg.norm(a, axis=1)[:, None] * np.linalg.norm(b, axis=0)
     assert np.abs((products(a, b) - a @ b) / lengths).max() < 5e-7
+
+
+@pytest.mark.parametrize("rows", [2 * BLOCK_ROWS - 1, 3 * BLOCK_ROWS])
+def test_blocks_of_whole_tiles_stay_within_their_room(rows):
+    a, b = random_floats(rows, 50, 130)
+    assert np.abs(products(a, b, threads=1) - a @ b).max() < 1e-4
 
 
 def test_the_error_is_near_that_of_plain_products(monkeypatch):

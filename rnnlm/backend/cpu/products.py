@@ -152,15 +152,16 @@ def _add_row_sums(target: int, block: Matrix) -> None:
 
 @helper
 def _even_step(count: int, most: int, multiple: int) -> int:
-    """The size of the fewest equal blocks of at most `most`."""
-    return max(multiple, round_up(ceil_div(count, max(1, ceil_div(count, most))), multiple))
+    """The size of the fewest equal blocks of at most `most`, each a whole number of `multiple`."""
+    blocks = ceil_div(count, most - most % multiple)
+    return max(multiple, round_up(ceil_div(count, max(1, blocks)), multiple))
 
 
 @helper
 def _word_step(words: int, number_format: ModuleType) -> int:
     """The depth of a block: whole squares, and whole steps."""
     multiple = WIDTH * number_format.STEP if WIDTH % number_format.STEP else WIDTH
-    return _even_step(words, BLOCK_DEPTH - BLOCK_DEPTH % multiple, multiple)
+    return _even_step(words, BLOCK_DEPTH, multiple)
 
 
 @helper

@@ -6,7 +6,7 @@ of which holds one number, or two or four that are neighbours along the depth. A
     PER_WORD          the numbers in a word
     HEADER_WORDS      words ahead of each run, for the format's own use
     STEP              the words that a tile takes at once: up to 2 by `add_products`, and a third as float32
-    TILE_ROWS         the most rows of sums that leave registers for the operands. It divides BLOCK_ROWS
+    TILE_ROWS         the most rows of sums that leave enough registers for the operands
     FETCHES_AHEAD     whether the next block of A fits in the cache beside this one and B
     pack              copy a block into a Layout
     join_neighbours   for `packing.copy`: WIDTH words from PER_WORD vectors that follow each other in memory
