@@ -67,6 +67,5 @@ def assemble(
         f"#define {key} {value if isinstance(value, str) else int(value)}\n"
         for key, value in constants.items()
     )
-    return Kernel(
-        symbol, defines + read("common.cuh") + formula + read(file), threads, shared_bytes or 4 * threads
-    )
+    text = re.sub(r'#include "(.*)"', lambda header: read(header[1]), read(file))
+    return Kernel(symbol, defines + read("common.cuh") + formula + text, threads, shared_bytes or 4 * threads)
