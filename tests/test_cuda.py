@@ -29,7 +29,7 @@ from rnnlm.backend import cuda, open_backend
 from rnnlm.backend.cuda import source
 from rnnlm.backend.cuda.backend import CudaBackend
 from rnnlm.backend.cuda.driver import NVRTC_OPTIONS
-from rnnlm.backend.cuda.plans import ClusterPlan, GridPlan, RolesPlan, grid_plans
+from rnnlm.backend.cuda.plans import Plan, plans
 from rnnlm.backend.plain import Backend
 from rnnlm.errors import InputError, RnnlmError
 from rnnlm.evaluation.evaluator import Evaluator
@@ -50,38 +50,21 @@ def persistent_launches(step):
         ("lstm", 70, 9, {"units": 12, "warps": 8, "split": 4, "groups": 1, "launches": 1}),
         ("gru", 33, 21, {"units": 12, "warps": 4, "split": 1, "groups": 2, "launches": 2}),
         ("tanh", 150, 5, {"units": 20, "warps": 8, "split": 1, "groups": 1, "launches": 1}),
-        ("lstm", 45, 19, {"units": 16, "tiles": 2}),
-        ("lstm", 45, 19, {"units": 8, "warps": 6, "split": 2, "groups": 1, "launches": 1, "early": 2}),
-        ("lstm", 70, 9, {"units": 12, "warps": 5, "split": 4, "groups": 1, "launches": 1, "early": 1}),
-        (
-            "gru",
-            33,
-            21,
-            {"units": 12, "warps": 5, "split": 1, "groups": 2, "launches": 2, "early": 0, "pause": True},
-        ),
-        ("gru", 70, 9, {"units": 32, "tiles": 1, "shares": 2}),
-        ("lstm", 100, 9, {"units": 48, "tiles": 1, "shares": 3, "slack": 11}),
-        ("tanh", 150, 5, {"units": 16, "tiles": 1}),
     ],
 )
 def test_persistent_kernels_under_each_kind_of_plan(driver, cell, size, sequences, keys):
-    if keys.get("split") != 1 and driver.capability < 90:
+    if keys["split"] > 1 and driver.capability < 90:
         pytest.skip("needs thread block clusters")
     backend, graph = CudaBackend(driver, "bfloat16"), make_graph(SMALL | {"cell": cell, "hidden": [size]})
 
     def forced(layer, backward):
-        if "tiles" in keys:
-            plan = ClusterPlan(size, layer.cell.gates, sequences, backward, **keys)
-            return [replace(plan, shares=1) if backward else plan]
-        if "early" in keys:
-            return [RolesPlan(size, layer.cell.gates, sequences, backward, **keys)]
-        plan = GridPlan(size, layer.cell.gates, sequences, backward, **keys)
+        plan = Plan(size, layer.cell.gates, sequences, backward, **keys)
         return [plan if backward else replace(plan, split=1)]
 
     backend.plans, shape = forced, Shape(5, sequences)
-    driver.multiprocessors = max(driver.multiprocessors, 10)
-    assert persistent_launches(make_step(graph, make_weights(backend, graph), shape, Sgd())) == 2 * keys.get(
-        "launches", 1
+    assert (
+        persistent_launches(make_step(graph, make_weights(backend, graph), shape, Sgd()))
+        == 2 * keys["launches"]
     )
     tuned, plain = (
         train_briefly(b, graph, shape, Sgd(), 1.0, spread=0.1) for b in (backend, Backend("bfloat16"))
@@ -99,10 +82,10 @@ def test_a_card_too_small_for_any_plan_goes_step_by_step(emulated):
 @pytest.mark.parametrize("size", [200, 400, 650, 1150, 1500])
 @pytest.mark.parametrize("backward", [False, True])
 def test_the_published_shapes_have_a_plan_on_an_h100(size, backward):
-    assert grid_plans(size, 4, 20, backward, 132, True)
+    assert plans(size, 4, 20, backward, 132, True)
 
 
-@pytest.mark.parametrize("size", [200, 400, 650, 1150, 1500])
+@pytest.mark.parametrize("size", [200, 650, 1150, 1500])
 def test_the_published_shapes_at_full_size(gpu, size):
     graph, shape = make_graph({"embedding": 64, "hidden": [size], "tied": False}, words=10_000), Shape(35, 20)
     backends = CudaBackend(gpu, "bfloat16"), CudaBackend(gpu, "bfloat16"), Backend("bfloat16")
@@ -180,7 +163,7 @@ def test_every_kernel_compiles_with_nvrtc(emulated, major, cards):
         complaint = functools.partial(nvrtc_complaint, ctypes.CDLL(found[0]))
         assert "".join(pool.map(complaint, *zip(*jobs, strict=True))) == ""
     for path in source.KERNELS.glob("*.cu"):
-        assert any(kernel.source.endswith(source.read(path.name)[-200:]) for kernel, _ in jobs), path.name
+        assert any(kernel.source.endswith(source.read(path.name)) for kernel, _ in jobs), path.name
     assert any(kernel.cluster > 1 for kernel, _ in jobs)
 
 
@@ -202,7 +185,9 @@ def test_a_wrong_kernel_is_caught_on_first_use(driver, optimizer, monkeypatch):
     step = make_step(graph, make_weights(backend, graph), Shape(4, 3), optimizer, clip=0.25)
     right = source.read
     with monkeypatch.context() as broken:
-        broken.setattr(source, "read", lambda file: right(file).replace("__expf(-x)", "__expf(-1.2f * x)"))
+        broken.setattr(
+            source, "read", lambda file: right(file).replace("return tanhf(x)", "return tanhf(1.2f * x)")
+        )
         with pytest.raises(RnnlmError, match="disagree with plain CuPy"):
             step.state.verify(TrainStep)
     step.state.verify(TrainStep)

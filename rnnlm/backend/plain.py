@@ -81,7 +81,6 @@ class Backend:
     row_alignment = 1  # in elements
     logits_per_chunk = 2**25
     keeps_within_classes = False  # whether grouped products and their softmax leave other columns alone
-    piece_rows = 2**30
     asynchronous = False  # whether `Program.run` returns before the work is done
 
     def __init__(self, precision: str = "float32", xp: Any = np) -> None:

@@ -1,6 +1,5 @@
 """A model's weights, and whatever else has their shapes, each set in one flat block of memory."""
 
-import itertools
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rnnlm.arithmetic import ceil_div, round_up
+from rnnlm.arithmetic import round_up
 from rnnlm.backend.formula import same, zero
 from rnnlm.backend.plain import Backend
 from rnnlm.backend.program import Array, Program
@@ -62,7 +61,6 @@ class Arena:
                     end += backend.extent(*tensor.matrix_shape)
             end = round_up(end, FLAT_WIDTH)
             self._rows[kind] = first // FLAT_WIDTH, end // FLAT_WIDTH
-        self._starts = sorted(starts.values())
         memory = backend.allocate(end, dtype or backend.real)
         self.flat = memory.reshape(-1, FLAT_WIDTH)
         self._arrays = {
@@ -75,14 +73,6 @@ class Arena:
     def span(self, kind: Kind) -> Array:
         """The rows of `flat` that hold the tensors of one kind."""
         return self.flat[slice(*self._rows[kind])]
-
-    def pieces(self, least_rows: int) -> list[slice]:
-        """The rows of `flat`, cut where a tensor starts. A row that two share goes with the earlier."""
-        cuts = [0]
-        for cut in (ceil_div(start, FLAT_WIDTH) for start in self._starts):
-            if cuts[-1] + least_rows <= cut <= len(self.flat) - least_rows:
-                cuts.append(cut)
-        return [slice(*ends) for ends in itertools.pairwise([*cuts, len(self.flat)])]
 
     def download(self, copy: bool = True) -> dict[str, np.ndarray]:
         """Without `copy`, the arrays may be views, which change with the next step."""

@@ -209,12 +209,7 @@ class Optimizer:
                 with backend.side_stream():
                     backend.sum(square, 0, by_column, table.used_gradient())
                     backend.sum(same, 1, parts[place : place + 1], by_column)
-            # Each piece can be measured as soon as its gradients are there.
-            first, *others = self.gradients.pieces(backend.piece_rows)
-            for piece in others:
-                with backend.side_stream():
-                    backend.sum(square, 1, parts[piece], dense[piece])
-            backend.sum(square, 1, parts[first], dense[first])
+            backend.sum(square, 1, parts[: len(dense)], dense)
             backend.sum(same, 1, squared_norm, parts.T)
             backend.map(_clipping_scale, self._scale, squared_norm, backend.constant(self.max_norm))
 

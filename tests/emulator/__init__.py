@@ -41,7 +41,7 @@ def _entry(kernel):
     _scheduler()
     call = f'extern "C" void enter(const void* values) {{ {kernel.name}(*(const Arguments*)values); }}'
     text = f'#include "device.h"\nnamespace {{\n{kernel.source}\n}}\n{call}'
-    return ctypes.CDLL(_library(text, "-O1" if "Unit" in kernel.source else "-O0")).enter
+    return ctypes.CDLL(_library(text, "-O1" if kernel.cooperative else "-O0")).enter
 
 
 def emulate_amx():
@@ -134,15 +134,9 @@ class EmulatedDriver:
     def time_each(self, launches):
         return [0.0] * len(launches)
 
-    def time_together(self, launches):
-        return 0.0
-
     def channel(self, staging):
         received = np.zeros_like(staging)
         return received, lambda: np.copyto(received, staging)
-
-    def download(self, array):
-        return array.copy()
 
     def synchronize(self):
         self._require_current()

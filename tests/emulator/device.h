@@ -10,6 +10,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __expf expf
+#define __popc __builtin_popcount
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct Index { unsigned x; };
@@ -24,9 +25,6 @@ void __syncwarp();
 void cluster_barrier();
 unsigned* warp_slot(int lane);  // eight words
 
-inline void await_earlier_launches() {}
-inline void bring_into_l2(const void*) {}
-inline void block_barrier() { __syncthreads(); }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline float __uint_as_float(unsigned x) { float y; memcpy(&y, &x, 4); return y; }
 inline unsigned __float_as_uint(float x) { unsigned y; memcpy(&y, &x, 4); return y; }
@@ -50,6 +48,15 @@ inline float shuffle_xor(float value, int offset) {
   return value;
 }
 
+inline unsigned ballot(bool vote) {
+  *warp_slot(threadIdx.x % 32) = vote;
+  __syncwarp();
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= *warp_slot(lane) << lane;
+  __syncwarp();
+  return votes;
+}
+
 inline void keep_waiting(unsigned& turns) {
   if (++turns > 100000) fputs("a wait never ended\n", stderr), abort();
   yield_fibre();
@@ -58,27 +65,14 @@ inline void keep_waiting(unsigned& turns) {
 inline uint4 load_fresh(const unsigned short* address) { return *(const uint4*)address; }
 inline void store_fresh(unsigned short* address, unsigned short value) { *address = value; }
 
-inline void* in_block(int rank, void* address) { return cluster_memory(rank) + ((char*)address - shared_memory()); }
-inline void store_in_block(int rank, unsigned long long* address, unsigned long long value) { *(unsigned long long*)in_block(rank, address) = value; }
-
-struct Arrivals {
-  int bytes;
-  bool expecting, parity;
-  void add(int more) { if ((bytes += more) == 0 && expecting) expecting = false, parity ^= 1; }
-};
-
-inline void prepare_arrivals(void* arrivals) { *(Arrivals*)arrivals = {}; }
-inline void expect_bytes(void* arrivals, int bytes) { ((Arrivals*)arrivals)->expecting = true, ((Arrivals*)arrivals)->add(bytes); }
-inline bool bytes_arrived(void* arrivals, int parity) { return ((Arrivals*)arrivals)->parity != parity; }
-inline void send_to_block(int rank, void* address, uint4 v, void* arrivals) {
-  *(uint4*)in_block(rank, address) = v;
-  ((Arrivals*)in_block(rank, arrivals))->add(-16);
+inline void store_in_block(int rank, unsigned long long* address, unsigned long long value) {
+  *(unsigned long long*)(cluster_memory(rank) + ((char*)address - shared_memory())) = value;
 }
 
 // The fragment layout of mma.m16n8k16, from the PTX manual.
-inline void warp_product(float* sums, uint4 a, unsigned b0, unsigned b1) {
+inline void warp_product(float* sums, const unsigned* a, unsigned b0, unsigned b1) {
   const int lane = threadIdx.x % 32;
-  const unsigned words[6] = {a.x, a.y, a.z, a.w, b0, b1};
+  const unsigned words[6] = {a[0], a[1], a[2], a[3], b0, b1};
   memcpy(warp_slot(lane), words, sizeof words);
   __syncwarp();
   const unsigned* slots = warp_slot(0);

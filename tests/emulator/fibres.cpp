@@ -70,7 +70,7 @@ void cluster_barrier() { wait_at(cluster_leader()->cluster); }
 
 extern "C" void launch(void (*kernel)(const void*), const void* values, int grid, int threads, int shared_bytes, int cluster, int together) {
   body = kernel, arguments = values, cluster_size = cluster;
-  const int resident = together ? grid : cluster;
+  const int resident = together ? grid : 1;
   char* stacks = (char*)malloc(STACK * resident * threads);
   unsigned luck = 1;
   for (int first = 0; first < grid; first += resident) {

@@ -13,14 +13,13 @@ from rnnlm.backend.cuda import nccl, source
 from rnnlm.backend.cuda.cublas import Factor, Gemm
 from rnnlm.backend.cuda.driver import WORKSPACE_BYTES, Driver
 from rnnlm.backend.cuda.persistent import Persistent
-from rnnlm.backend.cuda.plans import Plan, cluster_plans, grid_plans, roles_plans, shortlist
+from rnnlm.backend.cuda.plans import Plan, plans, shortlist
 from rnnlm.backend.cuda.program import GraphProgram, TimedProgram, Work
-from rnnlm.backend.cuda.small_product import SmallProduct
 from rnnlm.backend.cuda.source import BFLOAT16, Constants
 from rnnlm.backend.formula import Formula, same
 from rnnlm.backend.plain import Backend, Softmax, as_list, unwrap_rows
 from rnnlm.backend.program import Array, Program
-from rnnlm.backend.recurrence import FusedRecurrence, Recurrence, Step
+from rnnlm.backend.recurrence import FusedRecurrence, Recurrence
 from rnnlm.errors import RnnlmError
 from rnnlm.files import source_digest
 
@@ -29,25 +28,10 @@ def _bits(flags: Sequence[bool]) -> str:
     return f"{sum(flag << place for place, flag in enumerate(flags))}ull"
 
 
-def _formula_parts(formula: Formula, outputs: list[Array], inputs: Sequence[Array]) -> tuple[Constants, str]:
-    """The constants of kernels/formula.cuh, and the formula's source."""
-    arrays, indexed, _ = unwrap_rows([*outputs, *inputs])
-    integers, count = tuple(x.dtype == np.uint32 for x in arrays), len(outputs)
-    constants: Constants = {
-        "OUTPUTS": count,
-        "INDEXED": _bits(indexed),
-        "ROUNDED": _bits([x.dtype == BFLOAT16 for x in arrays]),
-        "BROADCAST": _bits([x.shape[1] == 1 for x in arrays]),
-    }
-    return constants, source.formula_source(formula, integers[count:], integers[:count])
-
-
 class CudaBackend(Backend):
     row_alignment = 32
     logits_per_chunk = 2**27
     keeps_within_classes = asynchronous = True
-    small = fuse = True
-    side_workspaces = 1
     wide_from = 2**15  # elements; smaller arrays gain more from many threads than from wide accesses
     rows_for_a_block = 256  # the fewest, of a sum down columns
 
@@ -61,10 +45,8 @@ class CudaBackend(Backend):
         self.driver, self.profile = driver, profile
         self.description = driver.name
         self.operand_type = BFLOAT16 if precision == "bfloat16" else np.float32
-        self._weights_are_settled = False  # so in a time loop, after its first step
-        self._last_product: SmallProduct | None = None  # if it is the last launch
         # One for the critical path and one for the branches, whose products therefore take turns.
-        self._workspaces = [self.allocate(WORKSPACE_BYTES, np.uint8) for _ in range(5)]
+        self._workspaces = [self.allocate(WORKSPACE_BYTES, np.uint8) for _ in range(2)]
 
     def extent(self, rows: int, columns: int) -> int:
         # Products are rounded up to whole eights, over zeros, which lets cuBLAS use its fast kernels.
@@ -86,7 +68,7 @@ class CudaBackend(Backend):
 
     def download(self, array: Array) -> np.ndarray:
         self.driver.activate()
-        return self.driver.download(array)
+        return super().download(array)
 
     def channel(self, staging: np.ndarray) -> tuple[Array, Callable[[], None]]:
         self.driver.activate()
@@ -125,10 +107,6 @@ class CudaBackend(Backend):
 
     def map(self, formula: Formula, outputs: Array | Sequence[Array], *inputs: Array) -> None:
         outputs = as_list(outputs)
-        if (product := self._last_product) and product.can_go_on_to(outputs, inputs):
-            self._program.launches.pop()
-            constants, text = _formula_parts(formula, outputs, inputs)
-            return product.record(constants, outputs, inputs, text)
         rows, columns = outputs[0].shape
         width = self._width([*outputs, *inputs], rows * columns)
         blocks = ceil_div(rows * ceil_div(columns, width), 256)
@@ -172,10 +150,6 @@ class CudaBackend(Backend):
 
     def matmul(self, out: Array, a: Array, b: Any, accumulate: bool = False) -> None:
         assert a.dtype == b.dtype == self.operand_type
-        if self._weights_are_settled and (product := SmallProduct(self, out, a, b, accumulate)).suits:
-            product.record()
-            self._last_product = product if self.fuse else None
-            return
         sizes = {"rows": a.shape[0], "columns": b.shape[1], "depth": a.shape[1]}
         factors = []
         for array, axes in ((out, ("rows", "columns")), (a, ("rows", "depth")), (b, ("depth", "columns"))):
@@ -188,7 +162,7 @@ class CudaBackend(Backend):
             sizes[axes[not transposed]] = min(pitch, round_up(stored.shape[1], 8))
             factors.append(Factor(self.driver.address(array), pitch, transposed, array.dtype == BFLOAT16))
         gemm = Gemm(factors[0], factors[1], factors[2], **sizes, accumulate=accumulate)
-        workspace = self._workspaces[(branch := self._context.branch) and 1 + branch % self.side_workspaces]
+        workspace = self._workspaces[self._context.branch > 0]
         self.launch(
             "matmul", Work(functools.partial(self.driver.multiply, gemm, workspace), [out, workspace], [a, b])
         )
@@ -198,14 +172,18 @@ class CudaBackend(Backend):
         self.start("gather", "gather.cu", constants, ceil_div(out.size, 256), [out], [table, ids], out.shape)
 
     def scatter(self, table: Array, ids: Array, rows: Array, accumulate: bool = False) -> None:
-        order, inverse = (self.zeros(len(ids), 1, np.uint32) for _ in range(2))
-        with self.side_stream():
-            runs = self._sort(order, inverse, ids)
-        width = self._width([table, rows], self.wide_from)
-        threads = min(round_up(ceil_div(rows.shape[1], width), 32), 512)
-        constants: Constants = {"THREADS": threads, "WIDTH": width, "ACCUMULATE": accumulate}
-        reads = [ids, rows, order, inverse, runs]
-        self.start("scatter", "scatter.cu", constants, len(rows), [table], reads, rows.shape)
+        blocks = len(rows) * ceil_div(rows.shape[1], 256)
+        constants: Constants = {"THREADS": 256, "ACCUMULATE": accumulate}
+        self.start(
+            "scatter",
+            "scatter.cu",
+            constants,
+            blocks,
+            [table],
+            [ids, rows],
+            rows.shape,
+            shared_bytes=4 * (32 + 1024),
+        )
 
     def scan(self, sums: Array, factors: Array, sequences: int, reverse: bool = False) -> None:
         numbers = len(sums) // sequences, sequences, sums.shape[1]
@@ -227,15 +205,10 @@ class CudaBackend(Backend):
         self.start("softmax", "softmax.cu", constants, rows, [job.logprob, job.gradient], reads, [columns])
 
     def sort_rows(self, order: Array, inverse: Array, classes: Array, count: int) -> None:
-        self._sort(order, inverse, classes)
-
-    def _sort(self, order: Array, inverse: Array, keys: Array) -> Array:
-        """Returns the runs of kernels/sort.cu."""
-        rows, runs = len(keys), self.zeros(len(keys), 1, np.uint32)
+        rows = len(classes)
         self.start(
-            "sort", "sort.cu", {"THREADS": 256}, ceil_div(rows, 8), [order, inverse, runs], [keys], [rows]
+            "sort", "sort.cu", {"THREADS": 64}, ceil_div(rows, 64), [order, inverse], [classes], [rows]
         )
-        return runs
 
     def grouped_logits(self, logits: Array, x: Array, weight: Array, class_range: Array) -> None:
         constants: Constants = {"LOGITS": True, "THREADS": 128, "BLOCKS_FOR_A_ROW": 4}
@@ -271,30 +244,13 @@ class CudaBackend(Backend):
         ):
             super().recur_backward(layer, d_output, d_gates)
 
-    def time_loop(self, layer: Recurrence, step: Step, times: range) -> None:
-        try:
-            for time in times:
-                step(time)
-                self._weights_are_settled = self.small
-        finally:
-            self._weights_are_settled, self._last_product = False, None
-
-    def launch(self, name: str, work: Any) -> None:
-        self._last_product = None
-        super().launch(name, work)
-
     def plans(self, layer: Recurrence, backward: bool) -> Sequence[Plan]:
         """The persistent kernels worth trying for a layer."""
         # The kernel's offsets have 32 bits.
         if self.precision != "bfloat16" or layer.steps < 2 or layer.from_input.size >= 2**28:
             return []
-        job = layer.units, layer.cell.gates, layer.sequences, backward, self.driver.multiprocessors
-        clusters = self.driver.capability >= 90
-        return [
-            *(cluster_plans(*job) if clusters else ()),
-            *shortlist(grid_plans(*job, clusters)),
-            *(roles_plans(*job) if layer.units > 300 else ()),
-        ]
+        card = self.driver.multiprocessors, self.driver.capability >= 90
+        return shortlist(plans(layer.units, layer.cell.gates, layer.sequences, backward, *card))
 
     def cache_key(self, subject: object) -> str:
         """For something learnt about this code on this card."""
@@ -321,10 +277,17 @@ class CudaBackend(Backend):
         blocks: int,
         numbers: Sequence[int],
     ) -> None:
-        (arrays, _, selection), count = unwrap_rows([*outputs, *inputs]), len(outputs)
-        own, text = _formula_parts(formula, outputs, inputs)
+        arrays, indexed, selection = unwrap_rows([*outputs, *inputs])
+        integers, count = tuple(x.dtype == np.uint32 for x in arrays), len(outputs)
+        constants |= {
+            "OUTPUTS": count,
+            "INDEXED": _bits(indexed),
+            "ROUNDED": _bits([x.dtype == BFLOAT16 for x in arrays]),
+            "BROADCAST": _bits([x.shape[1] == 1 for x in arrays]),
+        }
+        text = source.formula_source(formula, integers[count:], integers[:count])
         reads = arrays[count:] + selection
-        self.start(name, "elementwise.cu", constants | own, blocks, arrays[:count], reads, numbers, text)
+        self.start(name, "elementwise.cu", constants, blocks, arrays[:count], reads, numbers, text)
 
     def start(
         self,

@@ -4,23 +4,19 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rnnlm.backend.cuda import source
 from rnnlm.backend.cuda.cublas import Cublas, Gemm
-from rnnlm.backend.cuda.launch import allow_large_clusters, launch_kernel, resident_clusters
-from rnnlm.backend.cuda.program import Work
+from rnnlm.backend.cuda.launch import launch_kernel, resident_clusters
 from rnnlm.backend.program import Array, Launch
 
 NVRTC_OPTIONS = ("--std=c++17",)
 WORKSPACE_BYTES = 32 << 20
 # The host may run this many uploads ahead of the GPU, and checks on it twice in each round.
 UPLOAD_SLOTS = 32
-TIMINGS = 6
-PINNED_FROM = 1 << 20
 
 
 class Driver:
@@ -54,8 +50,6 @@ class Driver:
             function.compile()
         if kernel.shared_bytes > 48 << 10:
             function.max_dynamic_shared_size_bytes = kernel.shared_bytes
-        if kernel.cluster > 8:
-            allow_large_clusters(function.kernel.ptr)
         return function
 
     def resident_blocks(self, kernel: source.Kernel) -> int:
@@ -81,9 +75,7 @@ class Driver:
     def capture(self, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> Callable[[], None]:
         """Return a function that replays the launches as one graph."""
         cuda = self.xp.cuda
-        from rnnlm.backend.cuda import launch as L
-
-        main = cuda.Stream(non_blocking=True, priority=-1) if L.PRIORITY else cuda.Stream(non_blocking=True)
+        main = cuda.Stream(non_blocking=True)
         streams = {launch.branch: cuda.Stream(non_blocking=True) for launch in launches} | {0: main}
         awaited = set(itertools.chain(*waits))
         ended: dict[int, Any] = {}
@@ -105,11 +97,7 @@ class Driver:
                     ended[index] = mark(stream)
         for stream in branches:
             main.wait_event(mark(stream))
-        graph = main.end_capture()
-        if not L.PRIORITY:
-            return graph.launch
-        replay = L.GraphByPriority(graph.graph)
-        return lambda: replay(cuda.get_current_stream().ptr)
+        return main.end_capture().launch
 
     def time_each(self, launches: Sequence[Launch]) -> list[float]:
         cuda = self.xp.cuda
@@ -120,25 +108,12 @@ class Driver:
         marks[-1].synchronize()
         return [cuda.get_elapsed_time(start, end) / 1000 for start, end in itertools.pairwise(marks)]
 
-    def time_together(self, launches: Sequence[Launch]) -> float:
-        """The least seconds that they take as a graph, which leaves the host's pace out."""
-        replay = self.capture([replace(launch, branch=0) for launch in launches], [()] * len(launches))
-        return min(self.time_each([replace(launches[0], work=Work(replay, (), ()))] * TIMINGS))
-
     def channel(self, staging: np.ndarray) -> tuple[Array, Callable[[], None]]:
         cuda, size, half = self.xp.cuda, staging.size, UPLOAD_SLOTS // 2
         received = self.xp.zeros(size, np.uint8)
         pinned = cuda.alloc_pinned_memory(UPLOAD_SLOTS * size)
         slots = np.frombuffer(pinned, np.uint8, UPLOAD_SLOTS * size).reshape(UPLOAD_SLOTS, size)
         copied = [cuda.Event(disable_timing=True) for _ in range(2)]
-        import struct
-        from rnnlm.backend.cuda import launch
-
-        fetch = source.assemble("receive", "receive.cu", {"THREADS": 256}, 2)
-        fetching = [
-            struct.pack("QqQq6i", received.data.ptr, 0, pinned.ptr + slot * size, 0, size // 16, *[0] * 5)
-            for slot in range(UPLOAD_SLOTS)
-        ]
         turns = itertools.cycle(range(UPLOAD_SLOTS))
 
         def send() -> None:
@@ -147,22 +122,11 @@ class Driver:
             if slot % half == 0:
                 copied[slot // half].synchronize()
             slots[slot] = staging
-            if launch.RECEIVE:
-                launch_kernel(
-                    self.compiled(fetch).kernel.ptr, fetch, -(-size // 4096), fetching[slot], stream.ptr
-                )
-            else:
-                received.data.copy_from_host_async(pinned.ptr + slot * size, size, stream)
+            received.data.copy_from_host_async(pinned.ptr + slot * size, size, stream)
             if slot % half == half - 1:
                 copied[slot // half].record(stream)
 
         return received, send
-
-    def download(self, array: Array) -> np.ndarray:
-        if array.nbytes < PINNED_FROM:
-            return array.get()
-        memory = self.xp.cuda.alloc_pinned_memory(array.nbytes)
-        return array.get(out=np.frombuffer(memory, array.dtype, array.size).reshape(array.shape))
 
     def synchronize(self) -> None:
         self.xp.cuda.get_current_stream().synchronize()

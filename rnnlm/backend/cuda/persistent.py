@@ -1,4 +1,4 @@
-"""Launches a persistent kernel, under the plan that is fastest on this card."""
+"""Launches kernels/persistent.cu, under the plan that is fastest on this card."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from rnnlm.arithmetic import ceil_div
 from rnnlm.backend import cache, recurrence
 from rnnlm.backend.cuda import source
-from rnnlm.backend.cuda.plans import GridPlan, Plan
+from rnnlm.backend.cuda.plans import Plan
 from rnnlm.backend.program import Array
 
 if TYPE_CHECKING:
     from rnnlm.backend.cuda.backend import CudaBackend
 
-REPEATS = 2
+TIMINGS = 8
 
 
 @dataclass
@@ -84,44 +84,53 @@ class Persistent:
         """Nothing is in the layer's buffers yet, so they can be timed in place."""
         with self.backend.record() as trial:
             self._record(plan)
-        seconds = self.backend.driver.time_together(trial.launches * REPEATS) / REPEATS
+        count = len(trial.launches)
+        seconds = self.backend.driver.time_each(trial.launches * TIMINGS)
         for state in self.layer.state:
             self.backend.upload(state, 0.0)
-        return seconds
+        return min(sum(seconds[start + 1 : start + count]) for start in range(0, len(seconds), count))
 
     def _kernel(self, plan: Plan) -> source.Kernel:
         layer, cell = self.layer, self.layer.cell
         constants: source.Constants = {
             "THREADS": 32 * plan.warps,
-            "QUICK_TANH": True,
             "GATE_SETS": cell.gate_sets,
             "STATES": cell.states,
             "SAVED": 0 if layer.saved is None else cell.saved,
             "ROUNDED": layer.output.dtype == source.BFLOAT16,
         }
-        constants |= {key.upper(): getattr(plan, key) for key in plan.constants}
+        for key in (
+            "backward",
+            "size",
+            "gates",
+            "units",
+            "split",
+            "slices",
+            "tiles",
+            "chunks",
+            "early",
+            "pause",
+        ):
+            constants[key.upper()] = getattr(plan, key)
         kernel = source.assemble(
-            self.name, plan.file, constants, len(self.matrices), self.formula, plan.shared_bytes
+            self.name, "persistent.cu", constants, len(self.matrices), self.formula, plan.shared_bytes
         )
-        return replace(kernel, cluster=plan.cluster, cooperative=isinstance(plan, GridPlan))
+        return replace(kernel, cluster=plan.split, cooperative=True)
 
     def _record(self, plan: Plan) -> None:
-        for numbers in self._prepare_grid(plan) if isinstance(plan, GridPlan) else [()]:
-            numbers = self.layer.steps, self.layer.sequences, *numbers
-            self.backend.enqueue(
-                self.name, self._kernel(plan), plan.blocks, self.matrices, numbers, self.writes
-            )
-
-    def _prepare_grid(self, plan: GridPlan) -> list[tuple[int, ...]]:
-        """Returns each launch's first sequence, its end, and the sequences of a group of blocks."""
-        backend, sequences, exchange = self.backend, self.layer.sequences, self.matrices[0]
+        backend, layer, exchange = self.backend, self.layer, self.matrices[0]
         with backend.side_stream():
             blocks = ceil_div(len(exchange) * ceil_div(exchange.shape[1], 8), 256)
             backend.start(
                 "mark unwritten", "unwritten.cu", {"THREADS": 256}, blocks, [exchange], [], exchange.shape
             )
         share = plan.groups * plan.group_sequences
-        return [
-            (first, min(first + share, sequences), plan.group_sequences)
-            for first in range(0, sequences, share)
-        ]
+        for first in range(0, layer.sequences, share):
+            numbers = (
+                layer.steps,
+                layer.sequences,
+                first,
+                min(first + share, layer.sequences),
+                plan.group_sequences,
+            )
+            backend.enqueue(self.name, self._kernel(plan), plan.blocks, self.matrices, numbers, self.writes)

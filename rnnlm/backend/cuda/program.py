@@ -19,19 +19,16 @@ class Work:
     reads: Sequence[Array]
 
 
-def span(array: Array, address: Callable[[Array], int]) -> tuple[int, int]:
-    """Where its memory starts and ends."""
-    last = sum((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True))
-    return address(array), address(array) + last + array.itemsize
-
-
 def waits(launches: Sequence[Launch], address: Callable[[Array], int]) -> list[list[int]]:
     """For each launch, the launches on other branches that must end first because they share memory."""
     spans = []
     for index, launch in enumerate(launches):
         for writing, arrays in ((1, launch.work.writes), (0, launch.work.reads)):
             for array in arrays:
-                spans.append((index, launch.branch, writing, *span(array, address)))
+                length = array.itemsize + sum(
+                    (n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)
+                )
+                spans.append((index, launch.branch, writing, address(array), address(array) + length))
     table = np.array(spans, np.int64)
     foreign = {branch: table[table[:, 1] != branch].T for branch in {launch.branch for launch in launches}}
     needed: list[dict[int, int]] = [{} for _ in launches]

@@ -67,5 +67,6 @@ def assemble(
         f"#define {key} {value if isinstance(value, str) else int(value)}\n"
         for key, value in constants.items()
     )
-    text = re.sub(r'#include "(.*)"', lambda header: read(header[1]), read(file))
-    return Kernel(symbol, defines + read("common.cuh") + formula + text, threads, shared_bytes or 4 * threads)
+    return Kernel(
+        symbol, defines + read("common.cuh") + formula + read(file), threads, shared_bytes or 4 * threads
+    )

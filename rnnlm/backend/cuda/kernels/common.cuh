@@ -97,12 +97,8 @@ DEVICE float to_real(unsigned x) { return float(x); }
 template <typename T>
 DEVICE unsigned to_whole(T x) { return unsigned(x); }
 DEVICE float exp(float x) { return expf(x); }
-DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
-#ifdef QUICK_TANH  // within 3e-7, but not in proportion near 0: for results that are rounded to bfloat16
-DEVICE float tanh(float x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }
-#else
 DEVICE float tanh(float x) { return tanhf(x); }
-#endif
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE float sqrt(float x) { return sqrtf(x); }
 template <typename T>
 DEVICE T where(bool condition, T chosen, T otherwise) { return condition ? chosen : otherwise; }

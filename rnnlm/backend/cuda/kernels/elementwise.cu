@@ -1,17 +1,52 @@
 // A formula over every element: stored, or with AXIS defined, summed along it.
+// Matrices: OUTPUTS outputs, the inputs, and for Rows their ids and count. Numbers: rows, columns.
+// ROUNDED, BROADCAST and INDEXED have a bit for each matrix that is bfloat16, has one column, or is Rows.
 
-constexpr int OTHERS = 0;
+constexpr int INPUTS = MATRICES - OUTPUTS - (INDEXED ? 2 : 0);
 
-#include "formula.cuh"
+DEVICE int row_count(const Arguments& args) { return INDEXED ? *args.matrices[MATRICES - 1].row<int>(0) : args.numbers[0]; }
+
+DEVICE int row_of(const Arguments& args, int matrix, int row) {
+  return Bits(INDEXED) >> matrix & 1 ? *args.matrices[OUTPUTS + INPUTS].row<int>(row) : row;
+}
+
+DEVICE void evaluate(const Arguments& args, int row, int column, Group<float, WIDTH>* results) {
+  Group<float, WIDTH> inputs[INPUTS + 1];
+#pragma unroll
+  for (int k = 0; k < INPUTS; ++k) {
+    const Matrix& m = args.matrices[OUTPUTS + k];
+    const bool rounded = Bits(ROUNDED) >> (OUTPUTS + k) & 1;
+    const int own_row = row_of(args, OUTPUTS + k, row);
+    if (Bits(BROADCAST) >> (OUTPUTS + k) & 1) {
+      const float value = load<1>(m, rounded, own_row, 0, 1).at[0];
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) inputs[k].at[i] = value;
+    } else {
+      inputs[k] = load<WIDTH>(m, rounded, own_row, column, args.numbers[1] - column);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) {
+    float x[INPUTS + 1], y[OUTPUTS];
+#pragma unroll
+    for (int k = 0; k < INPUTS; ++k) x[k] = inputs[k].at[i];
+    traced::formula(x, y);
+#pragma unroll
+    for (int k = 0; k < OUTPUTS; ++k) results[k].at[i] = y[k];
+  }
+}
 
 #ifndef AXIS
 
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   const int rows = row_count(args), columns = args.numbers[1];
   const unsigned groups = (columns + WIDTH - 1) / WIDTH, index = blockIdx.x * THREADS + threadIdx.x;
   const int row = index / groups, column = index % groups * WIDTH;
-  if (row < rows) apply(args, row, column);
+  if (row >= rows) return;
+  Group<float, WIDTH> results[OUTPUTS];
+  evaluate(args, row, column, results);
+#pragma unroll
+  for (int k = 0; k < OUTPUTS; ++k) store(args.matrices[k], Bits(ROUNDED) >> k & 1, row_of(args, k, row), column, columns - column, results[k]);
 }
 
 #else
@@ -19,7 +54,6 @@ KERNEL NAME(const Arguments args) {
 // A block is ACROSS threads wide, and takes whole rows (axis 1), or else a share of some columns' rows (axis 0).
 // The third number counts those shares, each of which has a row of the output.
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   constexpr int DOWN = THREADS / ACROSS;
   const int rows = row_count(args), columns = args.numbers[1];
   const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;

@@ -1,7 +1,6 @@
 // Matrices: out, table, ids. Numbers: rows, columns.
 
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   const unsigned index = blockIdx.x * THREADS + threadIdx.x, columns = args.numbers[1];
   const int row = index / columns, column = index % columns;
   if (row >= args.numbers[0]) return;

@@ -9,7 +9,6 @@ DEVICE float factor(const Matrix& m, int row, int column) { return load<1>(m, RO
 
 // Matrices: logits, x, weight. A warp takes a word at a time, and BLOCKS_FOR_A_ROW blocks share a row's words.
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   constexpr int WARPS = THREADS / 32;
   const int row = blockIdx.x / BLOCKS_FOR_A_ROW, depth = args.numbers[2], end = end_word(args, row);
   const int warp = blockIdx.x % BLOCKS_FOR_A_ROW * WARPS + threadIdx.x / 32;
@@ -30,7 +29,6 @@ KERNEL NAME(const Arguments args) {
 
 // Matrices: d_x, d_logits, weight. A thread takes one element of d_x.
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   const int rows = args.numbers[0], row = blockIdx.x % rows, column = blockIdx.x / rows * THREADS + threadIdx.x;
   if (column >= args.numbers[2]) return;
   const int end = end_word(args, row);
@@ -56,7 +54,6 @@ DEVICE int first_row_beyond(const Arguments& args, int side, int word) {
 
 // Matrices: d_weight, d_bias, d_logits, x. A block takes a word, whose bias counts as one more column.
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   const int word = blockIdx.x, depth = args.numbers[2];
   const int first = first_row_beyond(args, 1, word), end = first_row_beyond(args, 0, word);
   if (first == end && ADD_TO_WEIGHT && ADD_TO_BIAS) return;

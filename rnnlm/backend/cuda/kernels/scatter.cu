@@ -1,32 +1,47 @@
-// Matrices: table, ids, rows, and the order, inverse and runs of sort.cu. Numbers: rows, columns.
-// The block of an id's first row adds up all its rows, in order: atomic adds would not repeat bit for bit.
-
-constexpr int AHEAD = 16;
+// Matrices: table, ids, rows. Numbers: rows, columns.
+// The blocks of an id's first row add up all its rows, in order: atomic adds would not repeat bit for bit.
 
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
-  const Matrix &table = args.matrices[0], &rows = args.matrices[2];
-  const int own = blockIdx.x, columns = args.numbers[1];
-  const unsigned id = *args.matrices[1].row<unsigned>(own);
-  const int place = *args.matrices[4].row<int>(own), run = *args.matrices[5].row<int>(own);
-  if (!run) return;
-  const int* order = args.matrices[3].row<int>(place);
-  for (int column = threadIdx.x * WIDTH; column < columns; column += THREADS * WIDTH) {
-    const int count = columns - column;
-    const auto before = load<WIDTH>(table, false, id, column, ACCUMULATE ? count : 0);
-    auto total = load<WIDTH>(rows, false, own, column, count);
-    for (int first = 1; first < run; first += AHEAD) {
-      int sources[AHEAD];
-      Group<float, WIDTH> terms[AHEAD];
+  constexpr int SPAN = 4 * THREADS, WORDS = SPAN / 32;
+  const Matrix &ids = args.matrices[1], &rows = args.matrices[2];
+  const int count = args.numbers[0], columns = args.numbers[1];
+  const int own = blockIdx.x % count, column = blockIdx.x / count * THREADS + threadIdx.x;
+  const unsigned id = *ids.row<unsigned>(own);
+  unsigned* votes = (unsigned*)shared_memory();
+  int* matches = (int*)(votes + WORDS);
+  float total = 0;
+  for (int start = 0; start < count; start += SPAN) {
+    bool same[4];
 #pragma unroll
-      for (int k = 0; k < AHEAD; ++k) sources[k] = order[min(first + k, run - 1)];
-#pragma unroll
-      for (int k = 0; k < AHEAD; ++k) terms[k] = *(const Group<float, WIDTH>*)(rows.row<float>(sources[k]) + column);
-#pragma unroll
-      for (int i = 0; i < AHEAD * WIDTH; ++i) total.at[i % WIDTH] += first + i / WIDTH < run ? terms[i / WIDTH].at[i % WIDTH] : 0.0f;
+    for (int part = 0; part < 4; ++part) {
+      const int row = start + part * THREADS + threadIdx.x;
+      same[part] = row < count && *ids.row<unsigned>(row) == id;
     }
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) total.at[i] += before.at[i];
-    store(table, false, id, column, count, total);
+    for (int part = 0; part < 4; ++part) {
+      const unsigned word = ballot(same[part]);
+      if (threadIdx.x % 32 == 0) votes[(part * THREADS + threadIdx.x) / 32] = word;
+    }
+    __syncthreads();
+    int found = 0;
+    for (int word = 0; word < WORDS; ++word) found += __popc(votes[word]);
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      if (!same[part]) continue;
+      const int offset = part * THREADS + threadIdx.x;
+      int place = __popc(votes[offset / 32] & ((1u << offset % 32) - 1));
+      for (int word = 0; word < offset / 32; ++word) place += __popc(votes[word]);
+      matches[place] = start + offset;
+    }
+    __syncthreads();
+    if (found && matches[0] < own) return;
+    if (column < columns) {
+#pragma unroll 16
+      for (int i = 0; i < found; ++i) total += rows.row<float>(matches[i])[column];
+    }
+    __syncthreads();
   }
+  if (column >= columns) return;
+  float& out = args.matrices[0].row<float>(id)[column];
+  out = ACCUMULATE ? out + total : total;
 }

@@ -5,7 +5,6 @@
 constexpr int WIDTH = 4, STRIDE = THREADS * WIDTH;
 
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   const Matrix &logits = args.matrices[2], &bias = args.matrices[3];
   const int row = blockIdx.x, columns = args.numbers[0];
   const int target = *args.matrices[4].row<int>(row);

@@ -1,8 +1,7 @@
-// Marks a bfloat16 matrix as not yet written, for persistent_grid.cu, and keeps its padding zero.
+// Marks a bfloat16 matrix as not yet written, for persistent.cu, and keeps its padding zero.
 // Numbers: rows, columns.
 
 KERNEL NAME(const Arguments args) {
-  await_earlier_launches();
   const unsigned index = blockIdx.x * THREADS + threadIdx.x, columns = args.numbers[1], groups = (columns + 7) / 8;
   const int row = index / groups, column = index % groups * 8;
   if (row >= args.numbers[0]) return;
