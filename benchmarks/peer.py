@@ -192,9 +192,9 @@ def trainer(case: Case, mode: str, ids: np.ndarray, device: str) -> Callable[[],
     warnings.filterwarnings("ignore", "RNN module weights are not part")
     precision, *extras = mode.split("+")
     torch.set_flush_denormal(True)
+    adaptive, sparse = "adaptive" in extras, "graph" not in extras
     with torch.device(device):
-        large = "adaptive" in extras, "graph" not in extras
-        model = (LargeVocabularyModel(case, *large) if case.samples else Model(case)).to(device)
+        model = (LargeVocabularyModel(case, adaptive, sparse) if case.samples else Model(case)).to(device)
     text, decay, lrate = (
         torch.from_numpy(ids).long().to(device),
         AWD_WEIGHT_DECAY * case.awd,

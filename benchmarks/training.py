@@ -183,15 +183,14 @@ def peak_megabytes() -> float:
 
 def peer_modes(case: Case, device: str, precisions: list[str]) -> list[list[str]]:
     """The modes, grouped by process."""
-    compiled = ["+compile"] + ["+compile+compile-update"] * (case.optimizer == "sgd" or case.samples > 0)
-    variants = ["", *compiled] + ["+adaptive", "+adaptive+compile-update"] * (case.samples > 0)
+    capturable = ["", "+compile"] + ["+compile+compile-update"] * (case.optimizer == "sgd")
+    sparse_only = ["+compile+compile-update", "+adaptive", "+adaptive+compile-update"] * (case.samples > 0)
+    variants = capturable + sparse_only
     if device == "cpu":
         return [[precision + extras] for precision in precisions for extras in variants]
-    # A graph launches the same kernels with less delay, so few modes are tried without one.
-    graphs = [f"{extras}+graph" for extras in variants[: 2 if case.samples else None]]
+    variants += [f"{extras}+graph" for extras in capturable]
     return [
-        ["float32+graph"] * (precision == "tf32")
-        + [precision + extras for extras in variants[: None if case.samples else 1] + graphs]
+        ["float32"] * (precision == "tf32") + [precision + extras for extras in variants]
         for precision in precisions
     ]
 
